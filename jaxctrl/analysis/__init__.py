@@ -1,0 +1,1 @@
+"""Comparators in hindsight, and regret."""

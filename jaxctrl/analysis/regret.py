@@ -1,0 +1,44 @@
+"""Regret curves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxctrl.analysis.hindsight import best_disturbance_action
+from jaxctrl.base.errors import InputError, checked
+from jaxctrl.core.controller import Controller
+from jaxctrl.core.cost import AdversarialCost
+from jaxctrl.core.rollout import Run, rollout
+from jaxctrl.models.linear_system import LinearSystem
+
+
+def regret(
+    system: LinearSystem,
+    run: Run,
+    cost: Any,
+    against: Controller | Callable[..., Controller] = best_disturbance_action,
+) -> Float[Array, " T"]:
+    """How much more a run had cost than a comparator, after each step.
+
+    The comparator meets the run's own first state, disturbances and costs, so an adversary does
+    not get to react to it. The last entry includes the terminal costs. Regret can be negative.
+
+    Args:
+        system: the plant of the run.
+        run: a rollout from step 0, with the default record.
+        cost: the cost of the run.
+        against: a controller, or `best_disturbance_action` or `best_linear` to find one.
+    """
+    adversarial = isinstance(cost, AdversarialCost)
+    needed = ["states", "costs", "disturbances", *["cost_parameters"] * adversarial]
+    if missing := [name for name in needed if getattr(run, name) is None]:
+        raise InputError(f"regret needs a run that recorded {missing}.")
+    continued = InputError("regret needs a run from step 0, but this one continued another.")
+    paid = checked(run.costs, run.final.t == len(run.costs), continued)
+    cost = cost.replay(run.cost_parameters) if adversarial else cost
+    w, x0 = run.disturbances, run.states[0]
+    comparator = against if isinstance(against, Controller) else against(system, cost, w, x0=x0)
+    other = rollout(system, comparator, cost, w, x0=x0)
+    return jnp.cumsum((paid - other.costs).at[-1].add(run.terminal_cost - other.terminal_cost))

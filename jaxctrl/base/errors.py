@@ -1,0 +1,57 @@
+"""How jaxctrl fails: an exception when values are known, NaN under a transformation."""
+
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import ArrayLike
+
+Tree = TypeVar("Tree")
+
+
+class JaxctrlError(Exception):
+    """The base of every error that jaxctrl raises."""
+
+
+class InputError(JaxctrlError, ValueError):
+    """An argument has the wrong shape, kind or value."""
+
+
+class StabilityError(JaxctrlError, ValueError):
+    """A plant cannot be stabilised, or a gain does not stabilise it."""
+
+
+class DivergenceError(JaxctrlError, ArithmeticError):
+    """A run or a search left the finite numbers, or did not settle."""
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether `jit`, `vmap` or `grad` hides the value of any leaf."""
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_violated(condition: ArrayLike) -> bool:
+    """Whether the condition's value is known, and false somewhere."""
+    return not is_traced(condition) and not np.all(np.asarray(condition))
+
+
+def nan_unless(ok: ArrayLike, tree: Tree) -> Tree:
+    """Turn the tree's floating-point leaves into NaN unless `ok`."""
+
+    def mark(leaf: Any) -> Any:
+        if not eqx.is_inexact_array(leaf):
+            return leaf
+        # A product, because a selection would give a failed result a gradient of zero.
+        return leaf * jnp.where(ok, 1, jnp.nan).astype(leaf.dtype)
+
+    return jax.tree.map(mark, tree)
+
+
+def checked(tree: Tree, ok: ArrayLike, error: JaxctrlError) -> Tree:
+    """Return `tree` if `ok` holds throughout; else raise, or give NaN where `ok` is traced."""
+    if is_violated(ok):
+        raise error
+    return nan_unless(jnp.all(ok), tree) if is_traced(ok) else tree

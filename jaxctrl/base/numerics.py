@@ -1,0 +1,39 @@
+"""Arithmetic that stays accurate, differentiable and quick inside a long scan."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+
+class RunningSum(NamedTuple):
+    """A compensated (Kahan) sum, whose error does not grow with the number of terms."""
+
+    total: Array
+    lost: Array
+
+    @classmethod
+    def zeros(cls, shape: tuple[int, ...], dtype: jnp.dtype) -> "RunningSum":
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    def add(self, term: Array) -> "RunningSum":
+        term = term + self.lost
+        total = self.total + term
+        return RunningSum(total, term - (total - self.total))
+
+
+def ratio(numerator: ArrayLike, denominator: Array, otherwise: ArrayLike = 0) -> Array:
+    """The quotient where the denominator is positive, with a finite gradient elsewhere."""
+    undefined = denominator <= 0
+    return jnp.where(undefined, otherwise, numerator / jnp.where(undefined, 1, denominator))
+
+
+def inverse_root(square: Array) -> Array:
+    """`1 / sqrt(square)`, or zero where `square` is zero, with a finite gradient there."""
+    undefined = square <= 0
+    return jnp.where(undefined, 0, 1 / jnp.sqrt(jnp.where(undefined, 1, square)))
+
+
+def symmetric(matrix: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
+    """The symmetric part."""
+    return (matrix + matrix.mT) / 2

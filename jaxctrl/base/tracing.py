@@ -1,0 +1,76 @@
+"""Compilation at entry points, and the helpers that make user objects safe to trace."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool
+
+from jaxctrl.base.errors import InputError, is_traced
+
+Args = ParamSpec("Args")
+Result = TypeVar("Result")
+
+
+def precise(function: Callable[Args, Result]) -> Callable[Args, Result]:
+    """Use full-precision products, which are not the default on GPUs and TPUs."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Args.args, **kwargs: Args.kwargs) -> Result:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def compiled(function: Callable[Args, Result]) -> Callable[Args, Result]:
+    """Compile once per shape, with full-precision products."""
+    return eqx.filter_jit(precise(function))
+
+
+def settled(function: Callable[Args, Result]) -> Callable[Args, Result]:
+    """Run at once when no argument is traced, even inside `jit`, so that values can be checked."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Args.args, **kwargs: Args.kwargs) -> Result:
+        if is_traced((args, kwargs)):
+            return function(*args, **kwargs)
+        with jax.core.eval_context():
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def as_pytree_function(function: Any, name: str) -> Callable[..., Any]:
+    """Make a callable a pytree, so that whatever holds it passes through `jax.jit`."""
+    if not callable(function):
+        raise InputError(f"{name} must be a function, but is a {type(function).__name__}.")
+    is_leaf = jax.tree_util.all_leaves([function])
+    return jax.tree_util.Partial(function) if is_leaf else function
+
+
+def float_dtype(tree: Any) -> jnp.dtype:
+    """The dtype that the tree's floating-point JAX arrays promote to."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    return jnp.result_type(float, *filter(eqx.is_inexact_array, leaves))
+
+
+def cast(tree: Result, dtype: DTypeLike) -> Result:
+    """Give every floating-point leaf one dtype."""
+    return jax.tree.map(lambda x: jnp.asarray(x, dtype) if eqx.is_inexact_array(x) else x, tree)
+
+
+@custom_vmap
+def in_any_run(condition: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Whether a condition holds anywhere in a `vmap`. A `cond` on it stays a real branch."""
+    return condition
+
+
+@in_any_run.def_vmap
+def _(size: int, batched: Any, condition: Bool[Array, " batch"]) -> tuple[Bool[Array, ""], bool]:
+    return in_any_run(jnp.any(condition)), False

@@ -1,0 +1,1 @@
+"""Controllers, one to a file."""

@@ -1,0 +1,156 @@
+"""Where the plant would be now, had one policy been played throughout.
+
+That state is affine in the policy: the response to the disturbances under K alone, plus the
+response to the policy's actions. There are two ways to keep the second part.
+"""
+
+import abc
+import math
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxctrl.base.errors import is_traced
+from jaxctrl.base.tracing import compiled, settled
+from jaxctrl.controllers.linear import Gain
+from jaxctrl.controllers.lqr import QuadraticModel
+from jaxctrl.controllers.online.features import Features, History, Policy
+from jaxctrl.core.system import State
+from jaxctrl.models.linear_system import LinearSystem
+
+# The share of any input's impulse response that an automatic truncation may leave out.
+_NEGLIGIBLE_TAIL = 0.05
+# XLA on CPU can compile a small loop into one kernel, but not if it holds a matrix product.
+# Below this many multiplications a product is therefore spelled out in vectors.
+_SMALL_PRODUCT = 2**14
+
+
+class Past(NamedTuple):
+    """What a counterfactual remembers of the disturbances."""
+
+    features: Features
+    natural: State  # the state under K alone
+    trace: Array  # what carries the policy's effect on the state
+
+
+class Counterfactual(eqx.Module):
+    """The state that a policy would have reached from rest, and the action it would take."""
+
+    history: History
+    K: Gain
+    F: Float[Array, "n n"]
+
+    @abc.abstractmethod
+    def init(self) -> Past: ...
+
+    @abc.abstractmethod
+    def advance(self, past: Past, w: State) -> Past: ...
+
+    @abc.abstractmethod
+    def _effect(self, past: Past, policy: Policy) -> State: ...
+
+    def _rest(self, *trace_shape: int) -> Past:
+        trace = jnp.zeros((*trace_shape, self.history.size), self.F.dtype)
+        return Past(self.history.init(self.F.dtype), jnp.zeros_like(self.F[0]), trace)
+
+    def point(self, past: Past, policy: Policy) -> Float[Array, " n+m"]:
+        """The state and the action, joined."""
+        y = past.natural + self._effect(past, policy)
+        return jnp.concatenate([y, policy @ past.features - self.K @ y])
+
+
+class Exact(Counterfactual):
+    """Carries the state's derivative in the policy. A step costs `H n^2 m + n^3 m`."""
+
+    B: Float[Array, "n m"]
+
+    def init(self) -> Past:
+        return self._rest(*self.B.shape)
+
+    def advance(self, past: Past, w: State) -> Past:
+        # Each lag's derivative is the newest one delayed, so only that goes through F.
+        newest = self.history.newest(past.trace)
+        if len(self.F) * newest.size < _SMALL_PRODUCT:
+            decayed = sum(self.F[:, k, None, None] * newest[None, k] for k in range(len(self.F)))
+        else:
+            decayed = jnp.tensordot(self.F, newest, 1)
+        driven = self.B[:, :, None] * self.history.newest(past.features)[None, None]
+        trace = self.history.delay(past.trace, decayed + driven)
+        return Past(self.history.push(past.features, w), self.F @ past.natural + w, trace)
+
+    def _effect(self, past: Past, policy: Policy) -> State:
+        return past.trace.reshape(len(self.F), -1) @ policy.ravel()
+
+
+class Truncated(Counterfactual):
+    """Convolves the last `horizon` actions with `F^j B`. A step costs `horizon H n m`.
+
+    With `expiry`, which is `F^horizon`, older disturbances are forgotten too. The state is then
+    the one reached from zero in `horizon` transitions, as in the paper.
+    """
+
+    responses: Float[Array, "n m horizon"]
+    expiry: Float[Array, "n n"] | None
+
+    def init(self) -> Past:
+        return self._rest(self.responses.shape[-1])
+
+    def advance(self, past: Past, w: State) -> Past:
+        natural = self.F @ past.natural + w
+        trace = jnp.concatenate([past.features[None], past.trace[:-1]])
+        if self.expiry is not None:
+            natural -= self.expiry @ trace[-1, : len(w)]
+        return Past(self.history.push(past.features, w), natural, trace)
+
+    def _effect(self, past: Past, policy: Policy) -> State:
+        if len(policy) * past.trace.size < _SMALL_PRODUCT:
+            actions = jnp.stack([past.trace @ row for row in policy])
+        else:
+            actions = policy @ past.trace.T
+        return self.responses.reshape(len(self.F), -1) @ actions.ravel()
+
+
+@settled
+@compiled
+def exact(system: LinearSystem, K: Gain, history: History) -> Exact:
+    return Exact(history, K, system.A - system.B @ K, system.B)
+
+
+@settled
+@compiled
+def truncated(
+    system: LinearSystem, K: Gain, history: History, horizon: int, expires: bool
+) -> Truncated:
+    F = system.A - system.B @ K
+    responses = jax.lax.scan(lambda G, _: (F @ G, G), system.B, length=horizon)[1]
+    expiry = jnp.linalg.matrix_power(F, horizon) if expires else None
+    return Truncated(history, K, F, jnp.moveaxis(responses, 0, -1), expiry)
+
+
+def cheapest(system: LinearSystem, model: QuadraticModel, history: History) -> Counterfactual:
+    """Truncate if that is less work and the tail is known to be negligible; else be exact."""
+    (n, m), H = system.B.shape, history.memory
+    break_even = n * m * (2 * H + n) // (H * (m + 2))  # the horizon at which the work is equal
+    if break_even > H + 1 and not is_traced((system, model)):
+        tails = np.asarray(_tails(system, model, 4 * break_even))
+        # A short ladder of horizons, so that similar plants share their compiled code.
+        for rung in range(int(2 * math.log2(break_even / (H + 1))) + 1):
+            horizon = int((H + 1) * 2 ** (rung / 2))
+            if tails[horizon] <= _NEGLIGIBLE_TAIL:
+                return truncated(system, model.K, history, horizon, expires=False)
+    return exact(system, model.K, history)
+
+
+@settled
+@compiled
+def _tails(system: LinearSystem, model: QuadraticModel, length: int) -> Float[Array, " length"]:
+    """For each horizon, the largest share of an input's summed response that lies beyond it."""
+    responses = truncated(system, model.K, History(1, 1, False), length, expires=False).responses
+    # The root of the cost to go is a norm that feels every later step, even beyond `length`.
+    sizes = jnp.sqrt(jnp.abs(jnp.einsum("iaj,ik,kaj->ja", responses, model.P, responses)))
+    beyond = jnp.cumsum(sizes[::-1], axis=0)[::-1]
+    return jnp.max(jnp.where(beyond > 0, beyond / beyond[:1], 0), axis=1)

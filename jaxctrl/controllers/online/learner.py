@@ -1,0 +1,62 @@
+"""The protocol of an online learner, and the loss that it is handed at each step."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from jaxctrl.controllers.online.counterfactual import Counterfactual, Past
+from jaxctrl.controllers.online.features import Features, Policy
+from jaxctrl.core.cost import Scalar
+from jaxctrl.core.system import Action, State, Time
+
+Point = Float[Array, " n+m"]
+
+
+class IdealCost(eqx.Module):
+    """`f_t(M)`: step t's cost at the state and action that the policy M would have led to."""
+
+    counterfactual: Counterfactual
+    past: Past
+    cost: Callable[[State, Action, Time], Scalar]
+    t: Time
+
+    def __call__(self, policy: Policy) -> Scalar:
+        return self.at(self.point(policy))
+
+    def point(self, policy: Policy) -> Point:
+        return self.counterfactual.point(self.past, policy)
+
+    def at(self, point: Point) -> Scalar:
+        n = len(self.past.natural)
+        return self.cost(point[:n], point[n:], self.t)
+
+    def slope(self, point: Point) -> Point:
+        """The cost's gradient. A norm's is NaN at its minimum, where zero is a subgradient."""
+        slope = jax.grad(self.at)(point)
+        return jnp.where(jnp.isnan(slope), 0, slope)
+
+    def gradient(self, policy: Policy) -> Policy:
+        """`jax.grad(self)(policy)`, taken in two stages so that it passes through `slope`."""
+        point, pull_back = jax.vjp(self.point, policy)
+        return pull_back(self.slope(point))[0]
+
+
+class Learner(eqx.Module):
+    """Chooses each step's policy from the ideal costs of the steps before."""
+
+    @abc.abstractmethod
+    def init(self, policy: Policy) -> PyTree:
+        """The state in which `policy`, which is zero, is played."""
+
+    @abc.abstractmethod
+    def policy(self, state: Any) -> Policy:
+        """The policy to play."""
+
+    @abc.abstractmethod
+    def update(self, state: Any, loss: IdealCost, upcoming: Features) -> PyTree:
+        """Learn from this step's loss. The next policy will multiply the `upcoming` features."""

@@ -1,0 +1,1 @@
+"""The protocols and the closed loop."""

@@ -1,0 +1,80 @@
+"""The protocol of a controller."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import Array, PyTree
+
+from jaxctrl.base.errors import InputError
+from jaxctrl.core.system import Action, Observation, Observes, State, Time
+
+
+class Feedback(eqx.Module):
+    """What a controller is told once its action has been applied.
+
+    Attributes:
+        t: the index of the step.
+        observation: this step's state or output, whether it came before the action or after.
+        action: the action that was really applied.
+        next_observation: what the next `act` will see; None if outputs are late.
+        cost: this step's cost function, if the loop knows it.
+        revealed: whether that cost is news, chosen at this step by an adversary or a rig.
+    """
+
+    t: Time
+    observation: Observation
+    action: Action
+    next_observation: Observation | None
+    cost: Callable[[State, Action, Time], Array] | None
+    revealed: bool = eqx.field(static=True)
+
+
+class Controller(eqx.Module):
+    """A policy. Its parameters are its fields; what changes in time is a separate state.
+
+    The loop calls `init` once, then `act` and `update` in turn. Only `act` must be written.
+    """
+
+    @property
+    def accepts(self) -> tuple[Observes, ...]:
+        """The kinds of observation that it can work from."""
+        return ("state", "output")
+
+    @property
+    def dims(self) -> tuple[int, int] | None:
+        """The sizes of the observation and the action that it was built for, if they are fixed."""
+        return None
+
+    @property
+    def steps(self) -> int | None:
+        """How many steps it can run for, if there is a limit."""
+        return None
+
+    def init(self) -> PyTree:
+        """The state before the first step."""
+        return None
+
+    @abc.abstractmethod
+    def act(self, state: Any, observation: Any, t: Time) -> tuple[Action, PyTree]:
+        """The action to command, and the state to update. A late output is None here."""
+
+    def update(self, state: Any, feedback: Feedback) -> PyTree:
+        """The state for the next step."""
+        return state
+
+
+def check_controller(controller: Any, *offered: Observes) -> None:
+    """Refuse anything but a controller that can work from one of the `offered` observations."""
+    if not isinstance(controller, Controller):
+        raise InputError(
+            f"controller must be a jaxctrl.Controller, but is a {type(controller).__name__}. "
+            "Wrap a gain in LinearController(K)."
+        )
+    if not set(offered) & set(controller.accepts):
+        raise InputError(
+            f"{type(controller).__name__} needs the plant's {' or '.join(controller.accepts)}, "
+            f"but is given its {' or '.join(offered)}. The state is seen when a plant has no C; "
+            "an output is late, seen only after acting, when it depends on the action."
+        )

@@ -1,0 +1,150 @@
+"""The protocol of a cost, and the ways to combine, wrap and reveal costs."""
+
+import abc
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from jaxctrl.base.checks import as_positive, with_shape
+from jaxctrl.base.tracing import as_pytree_function
+from jaxctrl.core.system import Action, State, Time
+
+Scalar = Float[Array, ""]
+
+
+class Cost(eqx.Module):
+    """A cost per step. Costs add to each other and to functions, and scale by numbers."""
+
+    @abc.abstractmethod
+    def __call__(self, x: State, u: Action, t: Time) -> Scalar: ...
+
+    def at_end(self, x: State, t: Time) -> Scalar:
+        """The terminal cost."""
+        return jnp.zeros((), x.dtype)
+
+    @property
+    def steps(self) -> int | None:
+        """How many steps its data cover, if it varies in time."""
+        return None
+
+    @property
+    def has_target(self) -> bool:
+        """Whether it was given a reference or bounds, so the origin need not be its minimum."""
+        return False
+
+    def quadratic_weights(self) -> Float[Array, "n+m n+m"] | None:
+        """`[[Q, S], [S', R]]`, averaged over time, if the cost is quadratic."""
+        return None
+
+    def __add__(self, other: Any) -> "Cost":
+        return WeightedSum((self, as_cost(other)), (1.0, 1.0))
+
+    def __radd__(self, other: Any) -> "Cost":
+        return self if isinstance(other, int) and other == 0 else self + other  # for `sum`
+
+    def __mul__(self, factor: Any) -> "Cost":
+        return WeightedSum((self,), (as_positive(factor, "A cost's factor", or_zero=True),))
+
+    __rmul__ = __mul__
+    __array_ufunc__ = None  # so that a NumPy number defers to the methods above
+
+
+class WeightedSum(Cost):
+    """What `+` and `*` make of costs."""
+
+    terms: tuple[Cost, ...]
+    factors: tuple[Scalar | float, ...]
+
+    def _combine(self, values: Iterable[Array]) -> Array:
+        scaled = [factor * value for factor, value in zip(self.factors, values, strict=True)]
+        return sum(scaled[1:], scaled[0])
+
+    def __call__(self, x: State, u: Action, t: Time) -> Scalar:
+        return self._combine(term(x, u, t) for term in self.terms)
+
+    def at_end(self, x: State, t: Time) -> Scalar:
+        return self._combine(term.at_end(x, t) for term in self.terms)
+
+    @property
+    def steps(self) -> int | None:
+        return shortest(term.steps for term in self.terms)
+
+    @property
+    def has_target(self) -> bool:
+        return any(term.has_target for term in self.terms)
+
+    def quadratic_weights(self) -> Float[Array, "n+m n+m"] | None:
+        weights = [W for term in self.terms if (W := term.quadratic_weights()) is not None]
+        return self._combine(weights) if len(weights) == len(self.terms) else None
+
+
+class FunctionCost(Cost):
+    """A user's function of (x, u, t), held to returning one number."""
+
+    function: Callable[[State, Action, Time], Any]
+
+    def __call__(self, x: State, u: Action, t: Time) -> Scalar:
+        value = jnp.asarray(self.function(x, u, t), x.dtype)
+        return with_shape(value, "The cost's value", (), (1,)).reshape(())
+
+
+class AdversarialCost(eqx.Module):
+    """Costs that an adversary picks from a family, one step at a time.
+
+    At step t, `theta = choose(theta, x, u, t)` sees the state, the action and the adversary's
+    own last choice, and the controller pays `loss(x, u, theta)`. It is told that function only
+    after acting.
+
+    Args:
+        loss: the family, convex in (x, u).
+        choose: the adversary. `theta` is any pytree, so it can carry a memory or a random key.
+        initial: the `theta` that the first choice sees.
+    """
+
+    loss: Callable[[State, Action, Any], Any]
+    choose: Callable[[Any, State, Action, Time], PyTree]
+    initial: PyTree
+
+    def __init__(self, loss: Callable[..., Any], choose: Callable[..., Any], initial: Any):
+        self.loss = as_pytree_function(loss, "loss")
+        self.choose = as_pytree_function(choose, "choose")
+        self.initial = jax.tree.map(jnp.asarray, initial)
+
+    def chosen(self, theta: PyTree) -> Cost:
+        """The cost for one choice."""
+        return as_cost(jax.tree_util.Partial(_at_choice, self.loss, theta))
+
+    def replay(self, thetas: PyTree) -> Cost:
+        """The fixed sequence of costs that a run met, from its `cost_parameters`."""
+        return _Replay(self, thetas)
+
+
+def _at_choice(loss: Callable[..., Any], theta: PyTree, x: State, u: Action, t: Time) -> Any:
+    return loss(x, u, theta)
+
+
+class _Replay(Cost):
+    family: AdversarialCost
+    thetas: PyTree
+
+    def __call__(self, x: State, u: Action, t: Time) -> Scalar:
+        theta = jax.tree.map(lambda series: jnp.asarray(series)[t], self.thetas)
+        return self.family.chosen(theta)(x, u, t)
+
+    @property
+    def steps(self) -> int:
+        return len(jax.tree.leaves(self.thetas)[0])
+
+
+def as_cost(cost: Any) -> Cost:
+    """Accept any function of (x, u, t) as a cost."""
+    return cost if isinstance(cost, Cost) else FunctionCost(as_pytree_function(cost, "cost"))
+
+
+def shortest(limits: Iterable[int | None]) -> int | None:
+    """The least of some limits on the number of steps, where None is no limit."""
+    return min((limit for limit in limits if limit is not None), default=None)

@@ -1,0 +1,79 @@
+"""One step of the closed loop."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from jaxctrl.base.checks import with_shape
+from jaxctrl.core.controller import Controller, Feedback
+from jaxctrl.core.cost import AdversarialCost, Cost, Scalar
+from jaxctrl.core.disturbance import Disturbance
+from jaxctrl.core.system import Action, Observation, State, System, Time
+
+
+class LoopState(eqx.Module):
+    """Everything that changes in a closed loop. A run that starts from it continues exactly."""
+
+    t: Time
+    x: State
+    controller_state: PyTree
+    disturbance_state: PyTree
+    cost_parameters: PyTree
+
+
+class Step(eqx.Module):
+    """What happened at one step. `controller_state` is the state in which the controller acted."""
+
+    t: Time
+    state: State
+    observation: Observation
+    action: Action
+    disturbance: State
+    cost: Scalar
+    cost_parameters: PyTree
+    controller_state: PyTree
+
+
+def advance(
+    system: System,
+    controller: Controller,
+    cost: Cost | AdversarialCost,
+    disturbance: Disturbance,
+    loop: LoopState,
+) -> tuple[LoopState, Step]:
+    """Observe, act, disturb, charge and update, in that order."""
+    t, x = loop.t, loop.x
+    late = system.observes == "late output"
+
+    def sense(x: State, u: Action | None, t: Time) -> Observation:
+        return disturbance.corrupt(loop.disturbance_state, system.observe(x, u, t), t)
+
+    seen = None if late else sense(x, None, t)
+    commanded, acted = controller.act(loop.controller_state, seen, t)
+    commanded = jnp.asarray(commanded, x.dtype)
+    u = system.actuate(with_shape(commanded, "The controller's action", (system.action_dim,)))
+
+    w, disturbance_state = disturbance.step(loop.disturbance_state, jnp.zeros_like(x), x, u, t)
+    w = with_shape(jnp.asarray(w, x.dtype), "The disturbance", x.shape)
+    next_x = system.step(x, u, w, t)
+
+    theta, charged = loop.cost_parameters, cost
+    if isinstance(charged, AdversarialCost):
+        theta = jax.tree.map(_like, charged.choose(theta, x, u, t), theta)
+        charged = charged.chosen(theta)
+
+    observation = sense(x, u, t) if seen is None else seen
+    next_observation = None if late else sense(next_x, None, t + 1)
+    feedback = Feedback(t, observation, u, next_observation, charged, revealed=charged is not cost)
+    updated = controller.update(acted, feedback)
+    return (
+        LoopState(t + 1, next_x, updated, disturbance_state, theta),
+        Step(t, x, observation, u, w, charged(x, u, t), theta, acted),
+    )
+
+
+def _like(chosen: Any, previous: Any) -> Any:
+    return with_shape(jnp.asarray(chosen), "The adversary's choice", jnp.shape(previous))

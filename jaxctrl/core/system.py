@@ -1,0 +1,48 @@
+"""The protocol of a plant."""
+
+import abc
+from typing import Literal
+
+import equinox as eqx
+from jaxtyping import Array, Float, Int
+
+State = Float[Array, " n"]
+Action = Float[Array, " m"]
+Observation = Float[Array, " p"]
+Time = Int[Array, ""]
+
+# A state or an output is seen before acting. A late output depends on the action and follows it.
+Observes = Literal["state", "output", "late output"]
+
+
+class System(eqx.Module):
+    """A discrete-time plant. The defaults describe one whose state is seen."""
+
+    @property
+    @abc.abstractmethod
+    def state_dim(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def action_dim(self) -> int: ...
+
+    @property
+    def observation_dim(self) -> int:
+        return self.state_dim
+
+    @property
+    def observes(self) -> Observes:
+        """What the controller sees, and so when it sees it."""
+        return "state"
+
+    @abc.abstractmethod
+    def step(self, x: State, u: Action, w: State, t: Time) -> State:
+        """The next state, under the applied action `u` and the disturbance `w`."""
+
+    def observe(self, x: State, u: Action | None, t: Time) -> Observation:
+        """The observation before noise. `u` is None unless the plant gives a late output."""
+        return x
+
+    def actuate(self, u: Action) -> Action:
+        """The action that is applied when `u` is commanded."""
+        return u

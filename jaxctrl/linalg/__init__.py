@@ -1,0 +1,1 @@
+"""Matrix equations: arrays in, arrays out."""

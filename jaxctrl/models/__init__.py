@@ -1,0 +1,1 @@
+"""Systems, costs, disturbances and ready-made plants."""
