@@ -90,6 +90,14 @@ def lqr_gain(system: LinearSystem, weights: Weights) -> Gain:
     return riccati_step(stabilising_solution(*problem), *problem)[1]
 
 
+def weigh_gain(system: LinearSystem, weights: Weights, K: Gain) -> QuadraticModel:
+    """The model for checked arrays of one dtype. NaN where K does not stabilise."""
+    n = system.state_dim
+    closed = jnp.vstack([jnp.eye(n, dtype=K.dtype), -K])
+    P = symmetric(lyapunov(system.A - system.B @ K, closed.T @ weights @ closed))
+    return QuadraticModel(K, weights, P, symmetric(weights[n:, n:] + system.B.T @ P @ system.B))
+
+
 @compiled
 def _design(
     system: LinearSystem, cost: Cost | None, K: Gain | None
@@ -99,12 +107,9 @@ def _design(
     n, m = system.B.shape
     weights = None if cost is None else cost.quadratic_weights()
     weights = jnp.eye(n + m, dtype=dtype) if weights is None else weights
-    K = lqr_gain(system, weights) if K is None else K
-    closed = jnp.vstack([jnp.eye(n, dtype=dtype), -K])
-    P = symmetric(lyapunov(system.A - system.B @ K, closed.T @ weights @ closed))
-    curvature = symmetric(weights[n:, n:] + system.B.T @ P @ system.B)
-    stable, has_minimum = jnp.isfinite(P).all(), jnp.isfinite(jnp.linalg.cholesky(curvature)).all()
-    return QuadraticModel(K, weights, P, curvature), stable, has_minimum
+    model = weigh_gain(system, weights, lqr_gain(system, weights) if K is None else K)
+    has_minimum = jnp.isfinite(jnp.linalg.cholesky(model.curvature)).all()
+    return model, jnp.isfinite(model.P).all(), has_minimum
 
 
 @compiled

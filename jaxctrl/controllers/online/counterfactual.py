@@ -38,7 +38,10 @@ class Past(NamedTuple):
 
 
 class Counterfactual(eqx.Module):
-    """The state that a policy would have reached from rest, and the action it would take."""
+    """The state that a policy would have reached from rest, and the action it would take.
+
+    An offset counts as having been applied for ever, so it is judged by its steady state.
+    """
 
     history: History
     K: Gain
@@ -53,9 +56,14 @@ class Counterfactual(eqx.Module):
     @abc.abstractmethod
     def _effect(self, past: Past, policy: Policy) -> State: ...
 
-    def _rest(self, *trace_shape: int) -> Past:
-        trace = jnp.zeros((*trace_shape, self.history.size), self.F.dtype)
-        return Past(self.history.init(self.F.dtype), jnp.zeros_like(self.F[0]), trace)
+    @abc.abstractmethod
+    def echo(self, past: Past, gain: Gain) -> Features:
+        """Each feature sent into an input and read back by that row of `gain`, averaged."""
+
+    def _rest(self, held: Array) -> Past:
+        """No disturbance so far. `held` is the trace of a feature that has always been one."""
+        features = self.history.init(self.F.dtype)
+        return Past(features, jnp.zeros_like(self.F[0]), jnp.tensordot(held, features, 0))
 
     def point(self, past: Past, policy: Policy) -> Float[Array, " n+m"]:
         """The state and the action, joined."""
@@ -67,9 +75,10 @@ class Exact(Counterfactual):
     """Carries the state's derivative in the policy. A step costs `H n^2 m + n^3 m`."""
 
     B: Float[Array, "n m"]
+    steady: Float[Array, "n m"]  # where a constant action takes the state
 
     def init(self) -> Past:
-        return self._rest(*self.B.shape)
+        return self._rest(self.steady)
 
     def advance(self, past: Past, w: State) -> Past:
         # Each lag's derivative is the newest one delayed, so only that goes through F.
@@ -85,6 +94,9 @@ class Exact(Counterfactual):
     def _effect(self, past: Past, policy: Policy) -> State:
         return past.trace.reshape(len(self.F), -1) @ policy.ravel()
 
+    def echo(self, past: Past, gain: Gain) -> Features:
+        return gain.T.ravel() @ past.trace.reshape(gain.size, -1) / len(gain)
+
 
 class Truncated(Counterfactual):
     """Convolves the last `horizon` actions with `F^j B`. A step costs `horizon H n m`.
@@ -97,7 +109,7 @@ class Truncated(Counterfactual):
     expiry: Float[Array, "n n"] | None
 
     def init(self) -> Past:
-        return self._rest(self.responses.shape[-1])
+        return self._rest(jnp.ones_like(self.responses[0, 0]))
 
     def advance(self, past: Past, w: State) -> Past:
         natural = self.F @ past.natural + w
@@ -113,11 +125,16 @@ class Truncated(Counterfactual):
             actions = policy @ past.trace.T
         return self.responses.reshape(len(self.F), -1) @ actions.ravel()
 
+    def echo(self, past: Past, gain: Gain) -> Features:
+        return gain.T.ravel() @ self.responses.reshape(gain.size, -1) @ past.trace / len(gain)
+
 
 @settled
 @compiled
 def exact(system: LinearSystem, K: Gain, history: History) -> Exact:
-    return Exact(history, K, system.A - system.B @ K, system.B)
+    F = system.A - system.B @ K
+    steady = jnp.linalg.solve(jnp.eye(len(F), dtype=F.dtype) - F, system.B)
+    return Exact(history, K, F, system.B, steady)
 
 
 @settled

@@ -97,7 +97,7 @@ class GPC(StateFeedback):
             self.counterfactual = cheapest(system, model, history)
 
         if optimizer is None:
-            self.learner = newton_learner(system, model, history)
+            self.learner = newton_learner(system, model, history, K_is_lqr=K is None)
         elif isinstance(optimizer, Learner):
             self.learner = optimizer
         elif isinstance(optimizer, optax.GradientTransformation):

@@ -1,8 +1,9 @@
 """GPC's default learner: follow the leader of quadratic models of the ideal costs.
 
 Step s is modelled by its gradient `g_s` at the policy `M_s` that was played, and by the curvature
-`stiffness W (x) f_s f_s'`, where W is `R + B'PB` and f the features. For a quadratic cost and LQR's
-gain, that sums to the true Hessian over a long run. The models' sum is least at
+`stiffness W (x) f_s f_s'`, where W is LQR's `R + B'PB` and f the features. For a quadratic cost
+and LQR's gain, that sums to the true Hessian over a long run. Under another gain, f is first passed
+through the loop's response. The models' sum is least at
 
     leader = (sum M_s f_s f_s' - W^-1 sum g_s / stiffness) (sum f_s f_s' + ridge)^-1
 
@@ -19,7 +20,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxctrl.base.numerics import RunningSum, inverse_root, ratio
 from jaxctrl.base.tracing import compiled, in_any_run, settled
-from jaxctrl.controllers.lqr import QuadraticModel, Weights
+from jaxctrl.controllers.linear import Gain
+from jaxctrl.controllers.lqr import QuadraticModel, Weights, lqr_gain, weigh_gain
 from jaxctrl.controllers.online.features import Features, History, Policy
 from jaxctrl.controllers.online.learner import IdealCost, Learner, Point
 from jaxctrl.core.cost import Scalar
@@ -27,14 +29,12 @@ from jaxctrl.models.linear_system import LinearSystem
 
 # A factorisation every d / 8 steps costs a multiple of d^2 a step.
 _FEATURES_PER_STEP = 8
-# Step t counts t / (t + this), because the start of a run is mostly its transient.
-_WARM_UP = 200
-# Gradients report an action's effect late, so a full Newton step is too short.
-_STRIDE = 1.3
 # The secants of step s count (s / t)^this at step t.
-_SECANT_FADE = 1.0
-# The offset's ridge, in steps of data, while the cost is least at the origin.
-_IDLE_OFFSET_RIDGE = 100
+_SECANT_FADE = 2
+# The steps after which an offset that the cost does not ask for is half trusted.
+_OFFSET_PATIENCE = 700
+# How far beyond the leader a secant is believed. A cost may be straight up to a kink.
+_MOST_EXTRAPOLATION = 4
 # A feature whose square exceeds its usual one by this factor has changed its scale.
 _SURPRISE = 16
 
@@ -53,8 +53,6 @@ class _Fit(NamedTuple):
     covariance: RunningSum
     anchor: RunningSum
     gradient: RunningSum
-    energy: Features
-    power: Features  # a feature's square, averaged with itself as weight: silence leaves it be
     leader: Policy
     reach: Features  # the largest square of each feature that the leader is fit to multiply
 
@@ -71,6 +69,8 @@ class _Secants(NamedTuple):
 
 class NewtonState(NamedTuple):
     count: Int[Array, ""]
+    energy: Features
+    power: Features  # a feature's square, averaged with itself as weight: silence leaves it be
     block: _Block
     fit: _Fit
     secants: _Secants
@@ -83,16 +83,18 @@ class NewtonLearner(Learner):
     history: History
     inverse_curvature: Float[Array, "m m"]
     weights: Weights
-    metric: Weights  # the model's curvature along a change of (state, action)
+    gain_error: Gain | None  # LQR's gain less K, if they differ
     interval: int = eqx.field(static=True)
 
     def init(self, policy: Policy) -> NewtonState:
         (m, d), k, dtype = policy.shape, self.interval, policy.dtype
         block = _Block(jnp.zeros((k, d), dtype), jnp.zeros((k, m), dtype), policy)
         sums = (RunningSum.zeros((rows, d), dtype) for rows in (d, m, m))
-        fit = _Fit(*sums, energy=policy[0], power=policy[0], leader=policy, reach=policy[0])
+        fit = _Fit(*sums, leader=policy, reach=policy[0])
         secants = _Secants(*jnp.zeros(len(_Secants._fields), dtype))
-        return NewtonState(jnp.int32(0), block, fit, secants, jnp.bool_(False))
+        return NewtonState(
+            jnp.int32(0), policy[0], policy[0], block, fit, secants, jnp.bool_(False)
+        )
 
     def policy(self, state: NewtonState) -> Policy:
         return _trust(state.secants) * state.fit.leader
@@ -113,13 +115,18 @@ class NewtonLearner(Learner):
         direction = slope * inverse_root(slope @ slope)
         measured = _Secants(
             bend=bend,
-            modelled_bend=change @ self.metric @ change,
+            modelled_bend=change @ self.weights @ change,
             descent=trust * bend - slope @ change,
             steepness=slope @ slope,
             height=2 * jnp.abs(loss.at(played)) * (direction @ self.weights @ direction),
         )
         fade = 1 - _SECANT_FADE / (age + 20)
         secants = jax.tree.map(lambda old, new: fade * old + new, state.secants, measured)
+
+        energy = state.energy + features**2
+        power = state.power + ratio(features**2, energy) * (features**2 - state.power)
+        if self.gain_error is not None:
+            features += loss.counterfactual.echo(loss.past, self.gain_error)
 
         row = state.count % self.interval
         block = _Block(
@@ -133,7 +140,7 @@ class NewtonLearner(Learner):
         due = row == self.interval - 1
 
         def refit() -> _Fit:
-            new = self._refit(fit, block, _stiffness(secants), age, pulled)
+            new = self._refit(fit, block, _stiffness(secants), power, age, pulled)
             return jax.tree.map(lambda new, old: jnp.where(due, new, old), new, fit)
 
         fit = jax.lax.cond(in_any_run(due), refit, lambda: fit)
@@ -141,31 +148,34 @@ class NewtonLearner(Learner):
         # ridge will do at the next factorisation.
         reach = jnp.maximum(fit.reach, upcoming**2)
         fit = fit._replace(leader=fit.leader * ratio(fit.reach, reach)[None], reach=reach)
-        return NewtonState(state.count + 1, block, fit, secants, pulled)
+        return NewtonState(state.count + 1, energy, power, block, fit, secants, pulled)
 
     def _refit(
-        self, fit: _Fit, block: _Block, stiffness: Scalar, age: Scalar, pulled: Array
+        self,
+        fit: _Fit,
+        block: _Block,
+        stiffness: Scalar,
+        power: Features,
+        age: Scalar,
+        pulled: Array,
     ) -> _Fit:
-        weight = age / (age + _WARM_UP)
-        covariance = fit.covariance.add(weight * block.features.T @ block.features)
-        anchor = fit.anchor.add(weight * block.actions.T @ block.features)
-        gradient = fit.gradient.add(weight * block.gradient)
+        covariance = fit.covariance.add(block.features.T @ block.features)
+        anchor = fit.anchor.add(block.actions.T @ block.features)
+        gradient = fit.gradient.add(block.gradient)
 
-        squares = block.features**2
-        energy = fit.energy + squares.sum(axis=0)
-        power = fit.power + jnp.sum(ratio(squares, energy[None]) * (squares - fit.power[None]), 0)
         unit = inverse_root(power)[None]
         scaled = unit.T * covariance.total * unit
 
+        # The ridge, in steps of data. Older lags matter less, up to a point. While the cost is least
+        # at the origin, an offset can only fit the disturbance's mean, which takes long to show.
         lags = jnp.asarray(self.history.lags, power.dtype)
-        prior = jnp.where(lags > 0, lags**2, jnp.where(pulled, 1, _IDLE_OFFSET_RIDGE))
+        on_offset = jnp.where(pulled, 1, _OFFSET_PATIENCE**2 / age)
+        prior = jnp.where(lags > 0, jnp.minimum(lags, 10) ** 3 / 4, on_offset)
         rounding = len(power) * jnp.finfo(power.dtype).eps * jnp.diag(scaled)
-        factor = jnp.linalg.cholesky(
-            scaled + jnp.diag(weight * prior + rounding), symmetrize_input=False
-        )
-        target = anchor.total - _STRIDE * self.inverse_curvature @ gradient.total / stiffness
+        factor = jnp.linalg.cholesky(scaled + jnp.diag(prior + rounding), symmetrize_input=False)
+        target = anchor.total - self.inverse_curvature @ gradient.total / stiffness
         leader = jax.scipy.linalg.cho_solve((factor, True), (target * unit).T).T * unit
-        return _Fit(covariance, anchor, gradient, energy, power, leader, _SURPRISE * power)
+        return _Fit(covariance, anchor, gradient, leader, _SURPRISE * power)
 
 
 def _trust(secants: _Secants) -> Scalar:
@@ -177,7 +187,8 @@ def _trust(secants: _Secants) -> Scalar:
 def _stiffness(secants: _Secants) -> Scalar:
     """The cost's curvature as a multiple of the model's."""
     guess = ratio(secants.steepness, secants.height)
-    measured = ratio(secants.bend, secants.modelled_bend)
+    bend = jnp.maximum(secants.bend, jnp.abs(secants.descent) / _MOST_EXTRAPOLATION)
+    measured = ratio(jnp.where(secants.bend > 0, bend, 0), secants.modelled_bend)
     # A cost that is zero yet slopes gives no scale. Any leader then serves to measure one.
     return jnp.where(measured > 0, measured, jnp.where(guess > 0, guess, 1))
 
@@ -198,13 +209,18 @@ def _slopes(loss: IdealCost, points: Float[Array, "k n+m"]) -> tuple[Array, Poin
 
 @settled
 @compiled
-def newton_learner(system: LinearSystem, model: QuadraticModel, history: History) -> NewtonLearner:
+def newton_learner(
+    system: LinearSystem, model: QuadraticModel, history: History, K_is_lqr: bool
+) -> NewtonLearner:
     """The default learner for a closed loop."""
-    (n, m), K = system.B.shape, model.K
-    # With v = u + K x and V(x) = x'Px, the weights charge v'Wv + 2 v'(slack)x + V(x) - V(x').
-    # The model keeps all but the middle term, which is zero under LQR's gain.
-    slack = system.B.T @ model.P @ system.A + model.weights[n:, :n] - model.curvature @ K
-    departure = jnp.hstack([K, jnp.eye(m, dtype=K.dtype)])
-    metric = model.weights - 2 * departure.T @ jnp.pad(slack, ((0, 0), (0, m)))
+    best = model
+    if not K_is_lqr:
+        best = weigh_gain(system, model.weights, lqr_gain(system, model.weights))
+        # LQR has no gain if the weights ignore a mode on the unit circle. K then has to do.
+        found = jnp.isfinite(best.P).all()
+        best = jax.tree.map(lambda best, given: jnp.where(found, best, given), best, model)
+    gain_error = None if K_is_lqr else best.K - model.K
     interval = -(-history.size // _FEATURES_PER_STEP)
-    return NewtonLearner(history, jnp.linalg.inv(model.curvature), model.weights, metric, interval)
+    return NewtonLearner(
+        history, jnp.linalg.inv(best.curvature), best.weights, gain_error, interval
+    )
