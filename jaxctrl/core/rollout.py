@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from jaxctrl.base.checks import as_array, as_count, as_series
 from jaxctrl.base.errors import DivergenceError, InputError, is_traced, is_violated, nan_unless
 from jaxctrl.base.numerics import RunningSum
-from jaxctrl.base.tracing import cast, compiled, float_dtype
+from jaxctrl.base.tracing import cast, compiled, float_dtype, vectorised_on_cpu
 from jaxctrl.core.controller import Controller, check_controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar, as_cost
 from jaxctrl.core.disturbance import Disturbance, Signal
@@ -153,7 +153,9 @@ def _run(
         return (loop, None if running is None else running.add(step.cost)), series
 
     first = cast(_first_state(parts, dtype, *origin), dtype)
-    (final, running), series = jax.lax.scan(body, (first, running), rows, length=steps)
+    (final, running), series = vectorised_on_cpu(
+        lambda: jax.lax.scan(body, (first, running), rows, length=steps)
+    )
     if "states" in record:
         series["states"] = jnp.concatenate([series["states"], final.x[None]])
     if "disturbances" in record and rows is not None:

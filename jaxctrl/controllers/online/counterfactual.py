@@ -12,14 +12,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxctrl.base.errors import is_traced
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.controllers.linear import Gain
 from jaxctrl.controllers.lqr import QuadraticModel
 from jaxctrl.controllers.online.features import Features, History, Policy
-from jaxctrl.core.system import State
+from jaxctrl.core.system import Action, State
 from jaxctrl.models.linear_system import LinearSystem
 
 # The share of any input's impulse response that an automatic truncation may leave out.
@@ -35,6 +35,7 @@ class Past(NamedTuple):
     features: Features
     natural: State  # the state under K alone
     trace: Array  # what carries the policy's effect on the state
+    oldest: Int[Array, ""] | None = None  # the next row to write, if the trace is a ring
 
 
 class Counterfactual(eqx.Module):
@@ -65,10 +66,9 @@ class Counterfactual(eqx.Module):
         features = self.history.init(self.F.dtype)
         return Past(features, jnp.zeros_like(self.F[0]), jnp.tensordot(held, features, 0))
 
-    def point(self, past: Past, policy: Policy) -> Float[Array, " n+m"]:
-        """The state and the action, joined."""
+    def point(self, past: Past, policy: Policy) -> tuple[State, Action]:
         y = past.natural + self._effect(past, policy)
-        return jnp.concatenate([y, policy @ past.features - self.K @ y])
+        return y, policy @ past.features - self.K @ y
 
 
 class Exact(Counterfactual):
@@ -105,28 +105,40 @@ class Truncated(Counterfactual):
     the one reached from zero in `horizon` transitions, as in the paper.
     """
 
-    responses: Float[Array, "n m horizon"]
+    responses: Float[Array, "2*horizon m n"]  # oldest first, twice, so any rotation is a slice
     expiry: Float[Array, "n n"] | None
 
+    @property
+    def horizon(self) -> int:
+        return len(self.responses) // 2
+
     def init(self) -> Past:
-        return self._rest(jnp.ones_like(self.responses[0, 0]))
+        return self._rest(jnp.ones(self.horizon, self.F.dtype))._replace(oldest=jnp.int32(0))
 
     def advance(self, past: Past, w: State) -> Past:
+        assert past.oldest is not None
         natural = self.F @ past.natural + w
-        trace = jnp.concatenate([past.features[None], past.trace[:-1]])
+        trace = jax.lax.dynamic_update_index_in_dim(past.trace, past.features, past.oldest, 0)
+        oldest = jax.lax.rem(past.oldest + 1, jnp.int32(self.horizon))
         if self.expiry is not None:
-            natural -= self.expiry @ trace[-1, : len(w)]
-        return Past(self.history.push(past.features, w), natural, trace)
+            natural -= self.expiry @ trace[oldest, : len(w)]
+        return Past(self.history.push(past.features, w), natural, trace, oldest)
+
+    def _aligned(self, past: Past) -> Float[Array, "horizon m n"]:
+        """The responses in the order of the ring's rows."""
+        assert past.oldest is not None
+        start = self.horizon - past.oldest
+        return jax.lax.dynamic_slice_in_dim(self.responses, start, self.horizon)
 
     def _effect(self, past: Past, policy: Policy) -> State:
         if len(policy) * past.trace.size < _SMALL_PRODUCT:
-            actions = jnp.stack([past.trace @ row for row in policy])
+            actions = jnp.stack([past.trace @ row for row in policy], axis=1)
         else:
-            actions = policy @ past.trace.T
-        return self.responses.reshape(len(self.F), -1) @ actions.ravel()
+            actions = past.trace @ policy.T
+        return actions.ravel() @ self._aligned(past).reshape(actions.size, -1)
 
     def echo(self, past: Past, gain: Gain) -> Features:
-        return gain.T.ravel() @ self.responses.reshape(gain.size, -1) @ past.trace / len(gain)
+        return jnp.tensordot(self._aligned(past), gain) @ past.trace / len(gain)
 
 
 @settled
@@ -143,15 +155,20 @@ def truncated(
     system: LinearSystem, K: Gain, history: History, horizon: int, expires: bool
 ) -> Truncated:
     F = system.A - system.B @ K
-    responses = jax.lax.scan(lambda G, _: (F @ G, G), system.B, length=horizon)[1]
+    responses = _impulse_response(F, system.B, horizon)[::-1].mT
     expiry = jnp.linalg.matrix_power(F, horizon) if expires else None
-    return Truncated(history, K, F, jnp.moveaxis(responses, 0, -1), expiry)
+    return Truncated(history, K, F, jnp.concatenate([responses, responses]), expiry)
+
+
+def _impulse_response(F: Array, B: Array, length: int) -> Float[Array, "length n m"]:
+    return jax.lax.scan(lambda G, _: (F @ G, G), B, length=length)[1]
 
 
 def cheapest(system: LinearSystem, model: QuadraticModel, history: History) -> Counterfactual:
     """Truncate if that is less work and the tail is known to be negligible; else be exact."""
     (n, m), H = system.B.shape, history.memory
-    break_even = n * m * (2 * H + n) // (H * (m + 2))  # the horizon at which the work is equal
+    # The horizon at which the work is equal. A matrix product's multiplications come cheaper.
+    break_even = int(n * m * (1 + n / (4 * H)) / (1 + m / 8))
     if break_even > H + 1 and not is_traced((system, model)):
         tails = np.asarray(_tails(system, model, 4 * break_even))
         # A short ladder of horizons, so that similar plants share their compiled code.
@@ -166,8 +183,8 @@ def cheapest(system: LinearSystem, model: QuadraticModel, history: History) -> C
 @compiled
 def _tails(system: LinearSystem, model: QuadraticModel, length: int) -> Float[Array, " length"]:
     """For each horizon, the largest share of an input's summed response that lies beyond it."""
-    responses = truncated(system, model.K, History(1, 1, False), length, expires=False).responses
+    responses = _impulse_response(system.A - system.B @ model.K, system.B, length)
     # The root of the cost to go is a norm that feels every later step, even beyond `length`.
-    sizes = jnp.sqrt(jnp.abs(jnp.einsum("iaj,ik,kaj->ja", responses, model.P, responses)))
+    sizes = jnp.sqrt(jnp.abs(jnp.einsum("jia,ik,jka->ja", responses, model.P, responses)))
     beyond = jnp.cumsum(sizes[::-1], axis=0)[::-1]
     return jnp.max(jnp.where(beyond > 0, beyond / beyond[:1], 0), axis=1)

@@ -7,14 +7,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import PyTree
 
 from jaxctrl.controllers.online.counterfactual import Counterfactual, Past
 from jaxctrl.controllers.online.features import Features, Policy
 from jaxctrl.core.cost import Scalar
 from jaxctrl.core.system import Action, State, Time
 
-Point = Float[Array, " n+m"]
+Point = tuple[State, Action]
 
 
 class IdealCost(eqx.Module):
@@ -32,13 +32,11 @@ class IdealCost(eqx.Module):
         return self.counterfactual.point(self.past, policy)
 
     def at(self, point: Point) -> Scalar:
-        n = len(self.past.natural)
-        return self.cost(point[:n], point[n:], self.t)
+        return self.cost(*point, self.t)
 
     def slope(self, point: Point) -> Point:
         """The cost's gradient. A norm's is NaN at its minimum, where zero is a subgradient."""
-        slope = jax.grad(self.at)(point)
-        return jnp.where(jnp.isnan(slope), 0, slope)
+        return jax.tree.map(lambda g: jnp.where(jnp.isnan(g), 0, g), jax.grad(self.at)(point))
 
     def gradient(self, policy: Policy) -> Policy:
         """`jax.grad(self)(policy)`, taken in two stages so that it passes through `slope`."""

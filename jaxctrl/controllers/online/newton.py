@@ -23,7 +23,7 @@ from jaxctrl.base.tracing import compiled, in_any_run, settled
 from jaxctrl.controllers.linear import Gain
 from jaxctrl.controllers.lqr import QuadraticModel, Weights, lqr_gain, weigh_gain
 from jaxctrl.controllers.online.features import Features, History, Policy
-from jaxctrl.controllers.online.learner import IdealCost, Learner, Point
+from jaxctrl.controllers.online.learner import IdealCost, Learner
 from jaxctrl.core.cost import Scalar
 from jaxctrl.models.linear_system import LinearSystem
 
@@ -106,7 +106,9 @@ class NewtonLearner(Learner):
 
         natural = jnp.concatenate([loss.past.natural, -loss.counterfactual.K @ loss.past.natural])
         no_past = loss.past._replace(natural=jnp.zeros_like(loss.past.natural))
-        change, pull_back = jax.vjp(lambda M: loss.counterfactual.point(no_past, M), fit.leader)
+        change, pull_back = jax.vjp(
+            lambda M: jnp.concatenate(loss.counterfactual.point(no_past, M)), fit.leader
+        )
         played = natural + trust * change
         slopes, pull = _slopes(loss, jnp.stack([natural, played, natural + change]))
         at_natural, slope, at_leader = slopes
@@ -118,7 +120,9 @@ class NewtonLearner(Learner):
             modelled_bend=change @ self.weights @ change,
             descent=trust * bend - slope @ change,
             steepness=slope @ slope,
-            height=2 * jnp.abs(loss.at(played)) * (direction @ self.weights @ direction),
+            height=2
+            * jnp.abs(loss.at(_split(loss, played)))
+            * (direction @ self.weights @ direction),
         )
         fade = 1 - _SECANT_FADE / (age + 20)
         secants = jax.tree.map(lambda old, new: fade * old + new, state.secants, measured)
@@ -166,7 +170,7 @@ class NewtonLearner(Learner):
         unit = inverse_root(power)[None]
         scaled = unit.T * covariance.total * unit
 
-        # The ridge, in steps of data. Older lags matter less, up to a point. While the cost is least
+        # The ridge, in steps of data. Older lags matter less, up to a point. If the cost is least
         # at the origin, an offset can only fit the disturbance's mean, which takes long to show.
         lags = jnp.asarray(self.history.lags, power.dtype)
         on_offset = jnp.where(pulled, 1, _OFFSET_PATIENCE**2 / age)
@@ -193,7 +197,12 @@ def _stiffness(secants: _Secants) -> Scalar:
     return jnp.where(measured > 0, measured, jnp.where(guess > 0, guess, 1))
 
 
-def _slopes(loss: IdealCost, points: Float[Array, "k n+m"]) -> tuple[Array, Point]:
+def _split(loss: IdealCost, joined: Float[Array, "*k n+m"]) -> tuple[Array, Array]:
+    n = len(loss.past.natural)
+    return joined[..., :n], joined[..., n:]
+
+
+def _slopes(loss: IdealCost, points: Float[Array, "k n+m"]) -> tuple[Array, Array]:
     """The cost's slopes at some points, and at the origin.
 
     A run rests exactly at the origin until it is disturbed, and `abs` claims a slope of one there.
@@ -201,7 +210,9 @@ def _slopes(loss: IdealCost, points: Float[Array, "k n+m"]) -> tuple[Array, Poin
     """
     size, dtype = points.shape[1], points.dtype
     aside = 4 * jnp.finfo(dtype).tiny ** 0.5 * jnp.sqrt(jnp.arange(2, size + 2, dtype=dtype))[None]
-    slopes = jax.vmap(loss.slope)(jnp.concatenate([points, aside, -aside]))
+    slopes = jnp.hstack(
+        jax.vmap(loss.slope)(_split(loss, jnp.concatenate([points, aside, -aside])))
+    )
     pull = jnp.clip(0, slopes[-2:].min(axis=0), slopes[-2:].max(axis=0))
     at_origin = jnp.all(points == 0, axis=1, keepdims=True) & (slopes[:-2] != 0)
     return jnp.where(at_origin, pull[None], slopes[:-2]), pull
