@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_array, as_positive, with_shape
 from jaxctrl.base.errors import InputError, checked
-from jaxctrl.base.numerics import symmetric
+from jaxctrl.base.numerics import symmetric, times
 from jaxctrl.core.cost import Cost, Scalar, shortest
 from jaxctrl.core.disturbance import per_channel
 from jaxctrl.core.system import Action, State, Time
@@ -41,7 +41,7 @@ class QuadraticCost(Cost):
         Q = with_shape(_at(self.Q, 2, t), "Q", x.shape * 2)
         R = with_shape(_at(self.R, 2, t), "R", u.shape * 2)
         e = _error(x, self.reference, t)
-        stage = e @ Q @ e + u @ R @ u
+        stage = e @ times(Q, e) + u @ times(R, u)
         return stage if self.S is None else stage + 2 * e @ _at(self.S, 2, t) @ u
 
     def at_end(self, x: State, t: Time) -> Scalar:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_array, as_positive
 from jaxctrl.base.errors import InputError, is_traced
+from jaxctrl.base.numerics import times
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
 
@@ -65,7 +66,7 @@ class LinearSystem(System):
 
     def predict(self, x: State, u: Action) -> State:
         """The next state without disturbance."""
-        return self.A @ x + self.B @ u
+        return times(self.A, x) + times(self.B, u)
 
     def step(self, x: State, u: Action, w: State, t: Time) -> State:
         return self.predict(x, u) + w

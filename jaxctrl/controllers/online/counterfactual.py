@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxctrl.base.errors import is_traced
+from jaxctrl.base.numerics import times
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.controllers.linear import Gain
 from jaxctrl.controllers.lqr import QuadraticModel
@@ -35,7 +36,7 @@ class Past(NamedTuple):
     features: Features
     natural: State  # the state under K alone
     trace: Array  # what carries the policy's effect on the state
-    oldest: Int[Array, ""] | None = None  # the next row to write, if the trace is a ring
+    row: Int[Array, ""] | None = None  # where these features go, if the trace is a ring
 
 
 class Counterfactual(eqx.Module):
@@ -50,6 +51,10 @@ class Counterfactual(eqx.Module):
 
     @abc.abstractmethod
     def init(self) -> Past: ...
+
+    def opened(self, past: Past) -> Past:
+        """The past, made ready for this step's reading and for `advance`."""
+        return past
 
     @abc.abstractmethod
     def advance(self, past: Past, w: State) -> Past: ...
@@ -68,7 +73,7 @@ class Counterfactual(eqx.Module):
 
     def point(self, past: Past, policy: Policy) -> tuple[State, Action]:
         y = past.natural + self._effect(past, policy)
-        return y, policy @ past.features - self.K @ y
+        return y, policy @ past.features - times(self.K, y)
 
 
 class Exact(Counterfactual):
@@ -89,7 +94,7 @@ class Exact(Counterfactual):
             decayed = jnp.tensordot(self.F, newest, 1)
         driven = self.B[:, :, None] * self.history.newest(past.features)[None, None]
         trace = self.history.delay(past.trace, decayed + driven)
-        return Past(self.history.push(past.features, w), self.F @ past.natural + w, trace)
+        return Past(self.history.push(past.features, w), times(self.F, past.natural) + w, trace)
 
     def _effect(self, past: Past, policy: Policy) -> State:
         return past.trace.reshape(len(self.F), -1) @ policy.ravel()
@@ -105,30 +110,35 @@ class Truncated(Counterfactual):
     the one reached from zero in `horizon` transitions, as in the paper.
     """
 
-    responses: Float[Array, "2*horizon m n"]  # oldest first, twice, so any rotation is a slice
+    responses: Float[Array, "2*rows m n"]  # oldest first, twice, so any rotation is a slice
     expiry: Float[Array, "n n"] | None
 
     @property
-    def horizon(self) -> int:
+    def _rows(self) -> int:
+        """The ring has a row for each step of the horizon, and one for the present."""
         return len(self.responses) // 2
 
     def init(self) -> Past:
-        return self._rest(jnp.ones(self.horizon, self.F.dtype))._replace(oldest=jnp.int32(0))
+        return self._rest(jnp.ones(self._rows, self.F.dtype))._replace(row=jnp.int32(0))
+
+    def opened(self, past: Past) -> Past:
+        # XLA updates a buffer in place only if the step's reads all follow the write.
+        assert past.row is not None
+        trace = jax.lax.dynamic_update_index_in_dim(past.trace, past.features, past.row, 0)
+        return past._replace(trace=trace)
 
     def advance(self, past: Past, w: State) -> Past:
-        assert past.oldest is not None
-        natural = self.F @ past.natural + w
-        trace = jax.lax.dynamic_update_index_in_dim(past.trace, past.features, past.oldest, 0)
-        oldest = jax.lax.rem(past.oldest + 1, jnp.int32(self.horizon))
+        assert past.row is not None
+        natural = times(self.F, past.natural) + w
         if self.expiry is not None:
-            natural -= self.expiry @ trace[oldest, : len(w)]
-        return Past(self.history.push(past.features, w), natural, trace, oldest)
+            natural -= self.expiry @ past.trace[(past.row + 2) % self._rows, : len(w)]
+        row = jax.lax.rem(past.row + 1, jnp.int32(self._rows))
+        return Past(self.history.push(past.features, w), natural, past.trace, row)
 
-    def _aligned(self, past: Past) -> Float[Array, "horizon m n"]:
+    def _aligned(self, past: Past) -> Float[Array, "rows m n"]:
         """The responses in the order of the ring's rows."""
-        assert past.oldest is not None
-        start = self.horizon - past.oldest
-        return jax.lax.dynamic_slice_in_dim(self.responses, start, self.horizon)
+        assert past.row is not None
+        return jax.lax.dynamic_slice_in_dim(self.responses, self._rows - 1 - past.row, self._rows)
 
     def _effect(self, past: Past, policy: Policy) -> State:
         if len(policy) * past.trace.size < _SMALL_PRODUCT:
@@ -156,6 +166,7 @@ def truncated(
 ) -> Truncated:
     F = system.A - system.B @ K
     responses = _impulse_response(F, system.B, horizon)[::-1].mT
+    responses = jnp.pad(responses, ((0, 1), (0, 0), (0, 0)))  # the present action has none yet
     expiry = jnp.linalg.matrix_power(F, horizon) if expires else None
     return Truncated(history, K, F, jnp.concatenate([responses, responses]), expiry)
 

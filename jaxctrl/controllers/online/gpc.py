@@ -8,6 +8,7 @@ from jaxtyping import PyTree
 
 from jaxctrl.base.checks import as_count
 from jaxctrl.base.errors import InputError
+from jaxctrl.base.numerics import times
 from jaxctrl.controllers.disturbance_action import DisturbanceActionController
 from jaxctrl.controllers.linear import StateFeedback
 from jaxctrl.controllers.lqr import quadratic_model
@@ -118,9 +119,9 @@ class GPC(StateFeedback):
         )
 
     def act(self, state: GPCState, observation: State, t: Time) -> tuple[Action, GPCState]:
-        return self.learner.policy(
-            state.learned
-        ) @ state.past.features - self.K @ observation, state
+        return self.learner.policy(state.learned) @ state.past.features - times(
+            self.K, observation
+        ), state
 
     def update(self, state: GPCState, feedback: Feedback) -> GPCState:
         cost = feedback.cost if feedback.revealed or self.cost is None else self.cost
@@ -128,8 +129,10 @@ class GPC(StateFeedback):
             raise InputError("This GPC was built without a cost, so each step must reveal one.")
         # A learner that is blind to scale would take rounding error for a signal.
         w = recover_disturbance(self.system, feedback, isinstance(self.learner, NewtonLearner))
-        past = self.counterfactual.advance(state.past, w)
-        loss = IdealCost(self.counterfactual, state.past, cost, feedback.t)
+        loss = IdealCost(
+            self.counterfactual, self.counterfactual.opened(state.past), cost, feedback.t
+        )
+        past = self.counterfactual.advance(loss.past, w)
         return GPCState(past, self.learner.update(state.learned, loss, past.features))
 
     def frozen(self, state: GPCState) -> DisturbanceActionController:
