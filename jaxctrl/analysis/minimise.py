@@ -42,7 +42,7 @@ def minimise(objective: Objective, start: Float[Array, "m d"]) -> Minimum:
         point, state, best, least = carry
         value, gradient = optax.value_and_grad_from_state(scaled)(point, state=state)
         best, least = jnp.where(value < least, point, best), jnp.fmin(value, least)
-        gradient = jnp.where(jnp.isnan(gradient), 0, gradient)
+        gradient = jax.tree.map(jnp.nan_to_num, gradient)
         step, state = solver.update(
             gradient, state, point, value=value, grad=gradient, value_fn=scaled
         )

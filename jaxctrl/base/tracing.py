@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.core import eval_context
 from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
@@ -52,7 +53,7 @@ def settled(function: Callable[Args, Result]) -> Callable[Args, Result]:
     def wrapper(*args: Args.args, **kwargs: Args.kwargs) -> Result:
         if is_traced((args, kwargs)):
             return function(*args, **kwargs)
-        with jax.core.eval_context():
+        with eval_context():
             return function(*args, **kwargs)
 
     return wrapper

@@ -206,7 +206,7 @@ def _check_state(given: PyTree, expected: PyTree, owner: str, remedy: str) -> No
 
 
 def _is_key(key: Array) -> bool:
-    typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     return key.ndim == 0 if typed else key.shape == (2,) and key.dtype == jnp.uint32
 
 

@@ -95,7 +95,7 @@ def _each(value: Any, name: str, count: int, or_zero: bool = False) -> Float[Arr
 
 def _network(differences: np.ndarray, strengths: Array) -> Float[Array, "count count"]:
     """The Laplacian of links that each resist one row of `differences`."""
-    return differences.T @ (strengths[:, None] * differences)
+    return jnp.matmul(differences.T, strengths[:, None] * differences)
 
 
 def _selection(indices: Any, name: str, count: int) -> np.ndarray:

@@ -24,6 +24,7 @@ from jaxctrl.controllers.linear import Gain
 from jaxctrl.controllers.lqr import QuadraticModel, Weights, lqr_gain, weigh_gain
 from jaxctrl.controllers.online.features import Features, History, Policy
 from jaxctrl.controllers.online.learner import IdealCost, Learner
+from jaxctrl.controllers.online.secants import Secants, survey
 from jaxctrl.core.cost import Scalar
 from jaxctrl.models.linear_system import LinearSystem
 
@@ -33,8 +34,6 @@ _FEATURES_PER_STEP = 8
 _SECANT_FADE = 2
 # The steps after which an offset that the cost does not ask for is half trusted.
 _OFFSET_PATIENCE = 700
-# How far beyond the leader a secant is believed. A cost may be straight up to a kink.
-_MOST_EXTRAPOLATION = 4
 # A feature whose square exceeds its usual one by this factor has changed its scale.
 _SURPRISE = 16
 
@@ -50,30 +49,20 @@ class _Block(NamedTuple):
 class _Fit(NamedTuple):
     """The sums over all earlier blocks, and the policy that they lead to."""
 
-    covariance: RunningSum
+    covariance: RunningSum  # flat, or XLA may transpose it at every step to suit LAPACK
     anchor: RunningSum
     gradient: RunningSum
     leader: Policy
     reach: Features  # the largest square of each feature that the leader is fit to multiply
 
 
-class _Secants(NamedTuple):
-    """Sums that describe the cost along the line from no policy to the leader."""
-
-    bend: Scalar  # the measured curvature
-    modelled_bend: Scalar
-    descent: Scalar  # minus the slope at no policy, as the measured curvature implies it
-    steepness: Scalar  # with `height`, a first guess at the stiffness, after Polyak
-    height: Scalar
-
-
 class NewtonState(NamedTuple):
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
     energy: Features
     power: Features  # a feature's square, averaged with itself as weight: silence leaves it be
     block: _Block
     fit: _Fit
-    secants: _Secants
+    secants: Secants
     pulled: Bool[Array, ""]  # whether the cost has ever sloped at the origin
 
 
@@ -89,41 +78,22 @@ class NewtonLearner(Learner):
     def init(self, policy: Policy) -> NewtonState:
         (m, d), k, dtype = policy.shape, self.interval, policy.dtype
         block = _Block(jnp.zeros((k, d), dtype), jnp.zeros((k, m), dtype), policy)
-        sums = (RunningSum.zeros((rows, d), dtype) for rows in (d, m, m))
+        sums = (RunningSum.zeros(shape, dtype) for shape in [(d * d,), (m, d), (m, d)])
         fit = _Fit(*sums, leader=policy, reach=policy[0])
-        secants = _Secants(*jnp.zeros(len(_Secants._fields), dtype))
+        secants = Secants(*jnp.zeros(len(Secants._fields), dtype))
         return NewtonState(
             jnp.int32(0), policy[0], policy[0], block, fit, secants, jnp.bool_(False)
         )
 
     def policy(self, state: NewtonState) -> Policy:
-        return _trust(state.secants) * state.fit.leader
+        return state.secants.trust * state.fit.leader
 
     def update(self, state: NewtonState, loss: IdealCost, upcoming: Features) -> NewtonState:
         features, fit = loss.past.features, state.fit
-        age = (state.count + 1).astype(features.dtype)
-        trust = _trust(state.secants)
+        age = (state.steps + 1).astype(features.dtype)
+        trust = state.secants.trust
 
-        natural = jnp.concatenate([loss.past.natural, -loss.counterfactual.K @ loss.past.natural])
-        no_past = loss.past._replace(natural=jnp.zeros_like(loss.past.natural))
-        change, pull_back = jax.vjp(
-            lambda M: jnp.concatenate(loss.counterfactual.point(no_past, M)), fit.leader
-        )
-        played = natural + trust * change
-        slopes, pull = _slopes(loss, jnp.stack([natural, played, natural + change]))
-        at_natural, slope, at_leader = slopes
-
-        bend = (at_leader - at_natural) @ change
-        direction = slope * inverse_root(slope @ slope)
-        measured = _Secants(
-            bend=bend,
-            modelled_bend=change @ self.weights @ change,
-            descent=trust * bend - slope @ change,
-            steepness=slope @ slope,
-            height=2
-            * jnp.abs(loss.at(_split(loss, played)))
-            * (direction @ self.weights @ direction),
-        )
+        gradient, measured, pulls = survey(loss, fit.leader, trust, self.weights)
         fade = 1 - _SECANT_FADE / (age + 20)
         secants = jax.tree.map(lambda old, new: fade * old + new, state.secants, measured)
 
@@ -132,19 +102,19 @@ class NewtonLearner(Learner):
         if self.gain_error is not None:
             features += loss.counterfactual.echo(loss.past, self.gain_error)
 
-        row = state.count % self.interval
+        row = state.steps % self.interval
         block = _Block(
             jax.lax.dynamic_update_index_in_dim(state.block.features, features, row, 0),
             jax.lax.dynamic_update_index_in_dim(
                 state.block.actions, trust * fit.leader @ features, row, 0
             ),
-            jnp.where(row == 0, 0, state.block.gradient) + pull_back(slope)[0],
+            jnp.where(row == 0, 0, state.block.gradient) + gradient,
         )
-        pulled = state.pulled | jnp.any(pull != 0)
+        pulled = state.pulled | pulls
         due = row == self.interval - 1
 
         def refit() -> _Fit:
-            new = self._refit(fit, block, _stiffness(secants), power, age, pulled)
+            new = self._refit(fit, block, secants.stiffness, power, age, pulled)
             return jax.tree.map(lambda new, old: jnp.where(due, new, old), new, fit)
 
         fit = jax.lax.cond(in_any_run(due), refit, lambda: fit)
@@ -152,7 +122,7 @@ class NewtonLearner(Learner):
         # ridge will do at the next factorisation.
         reach = jnp.maximum(fit.reach, upcoming**2)
         fit = fit._replace(leader=fit.leader * ratio(fit.reach, reach)[None], reach=reach)
-        return NewtonState(state.count + 1, energy, power, block, fit, secants, pulled)
+        return NewtonState(state.steps + 1, energy, power, block, fit, secants, pulled)
 
     def _refit(
         self,
@@ -163,12 +133,12 @@ class NewtonLearner(Learner):
         age: Scalar,
         pulled: Array,
     ) -> _Fit:
-        covariance = fit.covariance.add(block.features.T @ block.features)
+        covariance = fit.covariance.add((block.features.T @ block.features).ravel())
         anchor = fit.anchor.add(block.actions.T @ block.features)
         gradient = fit.gradient.add(block.gradient)
 
         unit = inverse_root(power)[None]
-        scaled = unit.T * covariance.total * unit
+        scaled = unit.T * covariance.total.reshape(unit.size, -1) * unit
 
         # The ridge, in steps of data. Older lags matter less, up to a point. If the cost is least
         # at the origin, an offset can only fit the disturbance's mean, which takes long to show.
@@ -180,42 +150,6 @@ class NewtonLearner(Learner):
         target = anchor.total - self.inverse_curvature @ gradient.total / stiffness
         leader = jax.scipy.linalg.cho_solve((factor, True), (target * unit).T).T * unit
         return _Fit(covariance, anchor, gradient, leader, _SURPRISE * power)
-
-
-def _trust(secants: _Secants) -> Scalar:
-    """The multiple of the leader, at most one, that would have cost least."""
-    descent = jnp.maximum(secants.descent, 0)
-    return ratio(descent, jnp.maximum(secants.bend, descent))
-
-
-def _stiffness(secants: _Secants) -> Scalar:
-    """The cost's curvature as a multiple of the model's."""
-    guess = ratio(secants.steepness, secants.height)
-    bend = jnp.maximum(secants.bend, jnp.abs(secants.descent) / _MOST_EXTRAPOLATION)
-    measured = ratio(jnp.where(secants.bend > 0, bend, 0), secants.modelled_bend)
-    # A cost that is zero yet slopes gives no scale. Any leader then serves to measure one.
-    return jnp.where(measured > 0, measured, jnp.where(guess > 0, guess, 1))
-
-
-def _split(loss: IdealCost, joined: Float[Array, "*k n+m"]) -> tuple[Array, Array]:
-    n = len(loss.past.natural)
-    return joined[..., :n], joined[..., n:]
-
-
-def _slopes(loss: IdealCost, points: Float[Array, "k n+m"]) -> tuple[Array, Array]:
-    """The cost's slopes at some points, and at the origin.
-
-    A run rests exactly at the origin until it is disturbed, and `abs` claims a slope of one there.
-    So the origin's slope is the least between those just to either side.
-    """
-    size, dtype = points.shape[1], points.dtype
-    aside = 4 * jnp.finfo(dtype).tiny ** 0.5 * jnp.sqrt(jnp.arange(2, size + 2, dtype=dtype))[None]
-    slopes = jnp.hstack(
-        jax.vmap(loss.slope)(_split(loss, jnp.concatenate([points, aside, -aside])))
-    )
-    pull = jnp.clip(0, slopes[-2:].min(axis=0), slopes[-2:].max(axis=0))
-    at_origin = jnp.all(points == 0, axis=1, keepdims=True) & (slopes[:-2] != 0)
-    return jnp.where(at_origin, pull[None], slopes[:-2]), pull
 
 
 @settled
