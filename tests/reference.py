@@ -1,0 +1,99 @@
+"""Problems to test on, and second opinions in float64 NumPy that share no code with jaxctrl."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+import jaxctrl as jc
+from benchmarks import shared
+
+needs_data = pytest.mark.skipif(not shared.DATA.exists(), reason="shared/data is absent")
+
+
+def random_plant(n, m, seed=0, radius=1.05):
+    rng = np.random.default_rng(seed)
+    A = rng.standard_normal((n, n))
+    return radius * A / spectral_radius(A), rng.standard_normal((n, m))
+
+
+def integrator():
+    return jc.plants.double_integrator(), jc.QuadraticCost(np.eye(2), 1)
+
+
+def noise(steps, n=2, seed=0):
+    return np.random.default_rng(seed).standard_normal((steps, n))
+
+
+def wave(steps, n=2, jitter=0.05):
+    return np.sin(np.arange(steps)[:, None] / 8 + np.arange(n)) + jitter * noise(steps, n)
+
+
+def total(system, controller, cost, w, **options):
+    return float(jc.rollout(system, controller, cost, w, **options).total_cost)
+
+
+def spectral_radius(F):
+    return max(abs(np.linalg.eigvals(F)))
+
+
+def norm(matrix):
+    return np.linalg.norm(matrix, 2)
+
+
+def lqr_gain(A, B, Q=None, R=None):
+    Q = np.eye(len(A)) if Q is None else Q
+    R = np.eye(B.shape[1]) if R is None else R
+    P = scipy.linalg.solve_discrete_are(A, B, Q, R)
+    return np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A)
+
+
+def lagged(w, t):
+    return w[t] if t >= 0 else np.zeros(w.shape[1])
+
+
+def simulate(A, B, K, policies, w, first=0, last=None):
+    """The (x, u) at steps `first` to `last`, from x = 0, playing `policies(t)` at step t."""
+    x, points = np.zeros(len(A)), []
+    for t in range(first, len(w) if last is None else last + 1):
+        u = -K @ x + sum(M @ lagged(w, t - 1 - i) for i, M in enumerate(policies(t)))
+        points.append(np.concatenate([x, u]))
+        x = A @ x + B @ u + lagged(w, t)
+    return np.array(points)
+
+
+def affine_in_policy(trajectory, shape):
+    """The offset and Jacobian of a function that is affine in M."""
+    offset = trajectory(np.zeros(shape)).ravel()
+    basis = np.eye(np.prod(shape)).reshape(-1, *shape)
+    return offset, np.column_stack([trajectory(M).ravel() - offset for M in basis])
+
+
+def policy_response(A, B, K, w, memory):
+    """Every (x, u) of a run, flattened, as an affine function of a fixed M."""
+    return affine_in_policy(lambda M: simulate(A, B, K, lambda t: M, w), (memory, *K.shape))
+
+
+def gpc_actions(A, B, K, w, memory, step_size, horizon, radii=None):
+    """Algorithm 1 for the cost |x|^2 + |u|^2, with `horizon` transitions in the ideal cost."""
+    policies = [np.zeros((memory, *K.shape))]
+    for t in range(len(w) - 1):
+
+        def ideal_point(M, t=t):
+            return simulate(A, B, K, lambda _: M, w, first=max(t - horizon, 0), last=t)[-1]
+
+        offset, jacobian = affine_in_policy(ideal_point, policies[0].shape)
+        gradient = 2 * jacobian.T @ (offset + jacobian @ policies[-1].ravel())
+        M = policies[-1] - step_size * gradient.reshape(policies[0].shape)
+        if radii is not None:
+            U, values, Vt = np.linalg.svd(M, full_matrices=False)
+            M = U * np.minimum(values, radii[:, None])[:, None] @ Vt
+        policies.append(M)
+    return simulate(A, B, K, policies.__getitem__, w)[:, len(A) :], np.array(policies)
+
+
+def directional_difference(function, point, direction, step=1e-6):
+    ahead, behind = (
+        function(*(p + sign * step * d for p, d in zip(point, direction, strict=True)))
+        for sign in (1, -1)
+    )
+    return (ahead - behind) / (2 * step)

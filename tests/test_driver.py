@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxctrl as jc
+from tests.reference import integrator, wave
+
+A, B = np.array([[1.0, 1], [0, 1]]), np.array([[0.0], [1]])
+
+
+def drive(driver, w, x, cost_at=lambda t: None):
+    actions = []
+    for t, row in enumerate(w):
+        actions.append(driver.action)
+        x = A @ x + B @ driver.action + row
+        driver.step(x, cost=cost_at(t))
+    return np.array(actions)
+
+
+def test_a_numpy_plant_continues_a_rollout(x64):
+    (system, cost), w = integrator(), wave(80)
+    gpc = jc.GPC(system, cost)
+    whole, first = (jc.rollout(system, gpc, cost, part) for part in (w, w[:40]))
+    x = np.asarray(first.final.x)
+    driver = jc.Driver(gpc, x, controller_state=first.final.controller_state, t=40)
+    assert_allclose(drive(driver, w[40:], x), whole.actions[40:], atol=1e-8)
+    assert driver.t == 80
+
+
+def test_a_rig_reveals_costs_without_compiling_again(x64, compilations):
+    system, _ = integrator()
+    w, targets = wave(40), wave(40)[::-1]
+    expected = jc.rollout(system, jc.GPC(system), jc.L1Cost(reference=targets), w).actions
+    for _ in range(2):
+        compilations.clear()
+        driver = jc.Driver(jc.GPC(system), [0, 0])
+        actions = drive(driver, w, np.zeros(2), lambda t: jc.L1Cost(reference=targets[t]))
+    assert_allclose(actions, expected, atol=1e-8)
+    assert not compilations
+
+
+def test_the_applied_action_is_what_the_controller_learns_from():
+    driver = jc.Driver(jc.GPC(*integrator()), [5, 0])
+    driver.step([5.25, -0.5], applied=-0.5)
+    assert_array_equal(driver.controller_state.past.features[:2], [0.25, 0])
+
+
+def test_a_refused_step_loses_nothing():
+    system, cost = integrator()
+    driver, twin = (jc.Driver(jc.GPC(system), [1, 0]) for _ in range(2))
+    for observation, message in ([np.nan, 0], "holds nan"), ([1], "shape"), ([1, 0], "reveal one"):
+        with pytest.raises(jc.InputError, match=message):
+            driver.step(observation)
+    assert_array_equal(driver.step([2, 1], cost=cost), twin.step([2, 1], cost=cost))
+    assert driver.t == 1
+
+
+def test_a_driver_stops_where_its_cost_does():
+    system, _ = integrator()
+    driver = jc.Driver(jc.GPC(system, jc.L1Cost(reference=np.ones((1, 2)))), [0, 0])
+    driver.step([0, 0])
+    with pytest.raises(jc.InputError, match="covers only 1"):
+        driver.step([0, 0])
+
+
+def test_an_action_that_is_not_finite_never_reaches_the_plant():
+    with pytest.raises(jc.DivergenceError, match="not finite"):
+        jc.Driver(jc.LinearController(1e30), 1e30)

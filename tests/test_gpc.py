@@ -1,0 +1,254 @@
+"""What the default GPC promises, in float32 unless a test says otherwise."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxctrl as jc
+from benchmarks import shared
+from tests.reference import (
+    integrator,
+    lqr_gain,
+    needs_data,
+    noise,
+    policy_response,
+    random_plant,
+    total,
+    wave,
+)
+
+
+def absolute(x, u, t):
+    return jnp.abs(x).sum() + jnp.abs(u).sum()
+
+
+def euclidean(x, u, t):
+    return jnp.linalg.norm(x) + jnp.linalg.norm(u)
+
+
+def over_hindsight(system, cost, w, **options):
+    best = jc.best_disturbance_action(system, cost, w, **options)
+    return total(system, jc.GPC(system, cost, **options), cost, w) / total(system, best, cost, w)
+
+
+def burst_over_lqr(before, burst, x0=(0, 0)):
+    """GPC's cost and peak state over LQR's, during a burst that follows something else."""
+    system, cost = integrator()
+    gpc, lqr = (
+        jc.rollout(system, controller, cost, np.r_[before, burst], x0=x0)
+        for controller in (jc.GPC(system, cost), jc.lqr(system, cost))
+    )
+    late = slice(len(before), None)
+    peaks = [np.abs(run.states[late]).max() for run in (gpc, lqr)]
+    return gpc.costs[late].sum() / lqr.costs[late].sum(), peaks[0] / peaks[1]
+
+
+def test_it_comes_close_to_the_least_squares_policy():
+    (A, B), w = random_plant(3, 2), wave(2000, 3, jitter=0.2)
+    offset, jacobian = policy_response(A, B, lqr_gain(A, B), w, memory=3)
+    best = np.linalg.lstsq(jacobian, -offset)[1][0]
+    system, cost = jc.LinearSystem(A, B), jc.QuadraticCost(np.eye(3), np.eye(2))
+    assert offset @ offset > 1.2 * best
+    assert total(system, jc.GPC(system, cost, memory=3), cost, w) < 1.03 * best
+
+
+def test_white_noise_costs_little_more_than_lqr():
+    (system, cost), w = integrator(), noise(3000)
+    baseline = total(system, jc.lqr(system, cost), cost, w)
+    assert total(system, jc.GPC(system, cost), cost, w) < 1.02 * baseline
+
+
+@needs_data
+@pytest.mark.parametrize("name", ["vtol_helicopter", "satellite_discrete"])
+def test_real_plants_under_measured_weather(name):
+    system = shared.plant(name, shared.SUITE[name])
+    w = shared.suite_disturbances(system.state_dim, seed=0)["weather"]
+    assert over_hindsight(system, shared.unit_cost(system), w) < 1.05
+
+
+@pytest.mark.parametrize("cost", [absolute, euclidean, jc.HuberCost(delta=0.3)])
+def test_costs_with_kinks_and_straight_parts(cost):
+    assert over_hindsight(integrator()[0], cost, wave(3000)) < 1.08
+
+
+def test_a_gain_far_from_lqrs():
+    system, w = jc.LinearSystem(0.98, 0.5), 1 + wave(3000, 1)
+    cost = jc.QuadraticCost(1, 1)
+    idle = total(system, jc.LinearController(0), cost, w)
+    assert total(system, jc.GPC(system, cost, K=0), cost, w) < idle / 50
+
+
+@pytest.mark.parametrize("cost", [integrator()[1], absolute])
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_scaling_the_disturbance_scales_the_run(cost, scale):
+    system, w = integrator()[0], np.r_[np.zeros((10, 2)), wave(2990)]
+    gpc = jc.GPC(system, cost)
+    unit, scaled = (jc.rollout(system, gpc, cost, factor * w) for factor in (1, scale))
+    degree = 1 if cost is absolute else 2
+    assert_allclose(scaled.total_cost / scale**degree, unit.total_cost, rtol=5e-3)
+    assert_allclose(scaled.actions[:50] / scale, unit.actions[:50], atol=1e-3)
+
+
+@pytest.mark.parametrize(("factor", "shift"), [(1e-8, 0), (1e8, 0), (1, 1e4), (1, -10)])
+def test_the_costs_unit_and_level_hardly_matter(factor, shift):
+    (system, cost), w = integrator(), wave(3000)
+    rescaled = jax.tree_util.Partial(
+        lambda a, b, x, u, t: a * cost(x, u, t) + b, jnp.float32(factor), jnp.float32(shift)
+    )
+    expected = total(system, jc.GPC(system, cost), cost, w)
+    assert total(system, jc.GPC(system, rescaled), cost, w) < 1.1 * expected
+
+
+@pytest.mark.parametrize("level", [0, 1e-9, 1e-3])
+def test_a_burst_after_a_quiet_start(level):
+    cost, peak = burst_over_lqr(level * noise(2700), wave(300))
+    assert cost < 0.3 and peak < 1.2
+
+
+def test_a_burst_after_a_long_silence_that_follows_learning():
+    cost, peak = burst_over_lqr(np.r_[wave(500, jitter=0), np.zeros((30_000, 2))], wave(300))
+    assert cost < 0.3 and peak < 1.2
+
+
+def test_rounding_error_from_an_initial_state_is_not_learned():
+    cost, peak = burst_over_lqr(np.zeros((2700, 2)), wave(300), x0=(317.3, -41.7))
+    assert cost < 0.3 and peak < 1.2
+
+
+def test_a_channel_that_wakes_up_does_not_upset_the_others():
+    cost, peak = burst_over_lqr(wave(2700) * [1, 1e-5], wave(300))
+    assert cost < 0.6 and peak < 1.5
+
+
+def test_states_in_units_far_apart_lose_nothing():
+    (system, cost), w, units = integrator(), wave(3000), np.array([1e-2, 1e2])
+    other = jc.LinearSystem(units[:, None] * np.array(system.A) / units, np.diag(units) @ system.B)
+    other_cost = jc.QuadraticCost(np.diag(units**-2), 1)
+    expected = total(system, jc.GPC(system, cost), cost, w)
+    assert_allclose(total(other, jc.GPC(other, other_cost), other_cost, w * units), expected, 0.01)
+
+
+@pytest.mark.parametrize("cost", [integrator()[1], absolute, euclidean])
+@pytest.mark.parametrize("x0", [(0, 0), (3.3, -1.7)])
+def test_without_disturbance_it_is_lqr(cost, x0):
+    (system, unit), w = integrator(), np.zeros((3000, 2))
+    expected = jc.rollout(system, jc.lqr(system, unit), cost, w, x0=x0).actions
+    actions = jc.rollout(system, jc.GPC(system, cost), cost, w, x0=x0).actions
+    assert_allclose(actions, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("target", [1e-5, 5, 1e5])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda r, x, u, t: (x[0] - r) ** 2 + u @ u,
+        lambda r, x, u, t: x[0] ** 2 - 2 * r * x[0] + u @ u,
+        lambda r, x, u, t: jnp.abs(x[0] - r) + 0.1 * jnp.abs(u[0]),
+    ],
+    ids=["quadratic", "zero at the origin", "absolute"],
+)
+def test_it_tracks_a_set_point_without_disturbance(loss, target):
+    system, cost = integrator()[0], jax.tree_util.Partial(loss, jnp.float32(target))
+    run = jc.rollout(system, jc.GPC(system, cost), cost, np.zeros((500, 2)))
+    assert_allclose(run.states[-100:, 0], target, rtol=0.02)
+    assert run.states[:, 0].max() < 3 * target
+
+
+@pytest.mark.parametrize("target", np.geomspace(1, 30, 4))
+def test_a_cost_that_is_nearly_straight_does_not_cause_a_leap(target):
+    system = integrator()[0]
+    cost = jc.L1Cost(reference=[target, 0]) + jc.QuadraticCost(1e-7 * np.eye(2), 1e-7)
+    run = jc.rollout(system, jc.GPC(system, cost), cost, np.zeros((500, 2)))
+    assert run.states[:, 0].max() < 5 * target
+
+
+def test_an_optimiser_learns_an_offset_when_the_cost_has_a_reference():
+    system, cost = integrator()[0], jc.QuadraticCost(np.eye(2), 1, reference=[2, 0])
+    gpc = jc.GPC(system, cost, optimizer=optax.sgd(0.01))
+    assert_allclose(jc.rollout(system, gpc, cost, np.zeros((500, 2))).final.x, [2, 0], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adam(3e-3),
+        optax.chain(optax.clip(1.0), optax.sgd(optax.linear_schedule(5e-3, 1e-4, 1000))),
+        optax.polyak_sgd(1e-3),
+    ],
+)
+def test_other_optimisers_learn(optimizer):
+    (system, cost), w = integrator(), wave(1000)
+    baseline = total(system, jc.lqr(system, cost), cost, w)
+    assert total(system, jc.GPC(system, cost, optimizer=optimizer), cost, w) < baseline / 3
+
+
+@pytest.mark.parametrize("pole", [0.5, 0.8, 0.98])
+def test_an_optimiser_is_not_misled_by_a_slow_loop(pole):
+    n, m = 16, 4
+    system, K = jc.LinearSystem(pole * np.eye(n), np.eye(n, m)), np.zeros((m, n))
+    cost, w = jc.QuadraticCost(np.diag(np.arange(n) < m), np.eye(m)), np.ones((3000, n))
+    gpc = jc.GPC(system, cost, memory=2, K=K, optimizer=optax.sgd(1e-3 * (1 - pole) ** 2))
+    gain = 1 / (1 - pole)  # the steady state is gain * (1 + u), and u^2 is charged beside it
+    best = m * gain**2 / (1 + gain**2)
+    assert_allclose(jc.rollout(system, gpc, cost, w).costs[-1], best, rtol=0.03)
+
+
+@pytest.mark.parametrize("optimizer", [None, optax.sgd(1e-3)])
+def test_actions_depend_only_on_earlier_disturbances_and_costs(optimizer):
+    system, t = integrator()[0], 32  # the default refits at the end of this step
+
+    def actions(w_change, weight):
+        cost = jc.AdversarialCost(
+            lambda x, u, theta: theta[0] * x @ x + u @ u,
+            lambda theta, x, u, now: (jnp.where(now >= t, theta[1], 1.0), theta[1]),
+            (1.0, weight),
+        )
+        w = wave(40) + w_change * (np.arange(40) >= t)[:, None]
+        gpc = jc.GPC(system, integrator()[1], optimizer=optimizer)
+        return jc.rollout(system, gpc, cost, w).actions
+
+    for changed in actions(1.0, 1.0), actions(0.0, 9.0):
+        assert_array_equal(changed[: t + 1], actions(0.0, 1.0)[: t + 1])
+        assert changed[t + 1] != actions(0.0, 1.0)[t + 1]
+
+
+def test_the_frozen_policy_is_the_one_that_it_plays():
+    (A, B), w = random_plant(3, 2), wave(100, 3)
+    system, cost = jc.LinearSystem(A, B), jc.L1Cost(reference=[1, 0, 0])
+    gpc = jc.GPC(system, cost, memory=4)
+    final = jc.rollout(system, gpc, cost, w).final
+    fixed = gpc.frozen(final.controller_state)
+    expected = np.einsum("imn,in->m", fixed.M, w[:-5:-1]) + fixed.offset - fixed.K @ final.x
+    assert_allclose(gpc.act(final.controller_state, final.x, final.t)[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"system": jc.LinearSystem(np.eye(2), [[0], [1]])}, jc.StabilityError, "not stabilisable"),
+        ({"K": [[-0.4, -1.2]]}, jc.StabilityError, "K does not stabilise"),
+        ({"K": [[0, 0]]}, jc.StabilityError, "K does not stabilise"),
+        ({"K": [[0.4], [1.2]]}, jc.InputError, r"K has shape \(2, 1\), but needs shape \(1, 2\)"),
+        ({"cost": jc.QuadraticCost(np.eye(3), 1)}, jc.InputError, r"Q has shape \(3, 3\)"),
+        ({"memory": 0}, jc.InputError, "memory must be at least 1"),
+        ({"optimizer": optax.adam}, jc.InputError, "optimizer must be like"),
+        (
+            {"system": jc.LinearSystem(np.eye(2) / 2, [[0], [1]], np.eye(2))},
+            jc.InputError,
+            "outputs",
+        ),
+    ],
+)
+def test_bad_arguments_are_named(changes, error, message):
+    system, cost = integrator()
+    with pytest.raises(error, match=message):
+        jc.GPC(**({"system": system, "cost": cost} | changes))
+
+
+def test_a_step_size_that_is_too_large_is_an_error():
+    system, cost = integrator()
+    with pytest.raises(jc.DivergenceError, match="step size"):
+        jc.rollout(system, jc.GPC(system, cost, optimizer=optax.sgd(1.0)), cost, wave(1000))
