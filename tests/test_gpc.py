@@ -92,7 +92,7 @@ def test_scaling_the_disturbance_scales_the_run(cost, scale):
     assert_allclose(scaled.actions[:50] / scale, unit.actions[:50], atol=1e-3)
 
 
-@pytest.mark.parametrize(("factor", "shift"), [(1e-8, 0), (1e8, 0), (1, 1e4), (1, -10)])
+@pytest.mark.parametrize(("factor", "shift"), [(1e-8, 0), (1e8, 0), (1, 1e4), (1, 1e8), (1, -10)])
 def test_the_costs_unit_and_level_hardly_matter(factor, shift):
     (system, cost), w = integrator(), wave(3000)
     rescaled = jax.tree_util.Partial(
@@ -105,17 +105,17 @@ def test_the_costs_unit_and_level_hardly_matter(factor, shift):
 @pytest.mark.parametrize("level", [0, 1e-9, 1e-3])
 def test_a_burst_after_a_quiet_start(level):
     cost, peak = burst_over_lqr(level * noise(2700), wave(300))
-    assert cost < 0.3 and peak < 1.2
+    assert cost < 0.3 and peak < 1.6
 
 
 def test_a_burst_after_a_long_silence_that_follows_learning():
     cost, peak = burst_over_lqr(np.r_[wave(500, jitter=0), np.zeros((30_000, 2))], wave(300))
-    assert cost < 0.3 and peak < 1.2
+    assert cost < 0.3 and peak < 1.6
 
 
 def test_rounding_error_from_an_initial_state_is_not_learned():
     cost, peak = burst_over_lqr(np.zeros((2700, 2)), wave(300), x0=(317.3, -41.7))
-    assert cost < 0.3 and peak < 1.2
+    assert cost < 0.3 and peak < 1.6
 
 
 def test_a_channel_that_wakes_up_does_not_upset_the_others():

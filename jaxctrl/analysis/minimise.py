@@ -1,5 +1,6 @@
 """The search behind the comparators in hindsight."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -65,16 +66,20 @@ def minimise(objective: Objective, start: Float[Array, "m d"]) -> Minimum:
     _, gain, (_, _, best, least) = jax.lax.while_loop(unfinished, run_round, begin)
     stalled = gain <= 4 * jnp.finfo(start.dtype).eps * jnp.abs(least)
     settled = jnp.isfinite(least) & (stalled | (gain <= _SETTLED * (unit * first - least)))
+    # A search down an endless slope stalls too, when its steps are lost in rounding.
+    settled &= least - scaled(2 * best - start) <= jnp.abs(unit * first - least) / 2 + _SETTLED
     return Minimum(best, least / unit, settled)
 
 
 def as_implicit(objective: Objective, point: Float[Array, "m d"]) -> Float[Array, "m d"]:
     """Give a minimiser the derivatives that follow from its gradient being zero."""
-    return jax.lax.custom_root(
-        jax.grad(objective),
-        point,
-        solve=lambda _, point: point,
-        tangent_solve=lambda hessian, rhs: jax.scipy.sparse.linalg.cg(
-            hessian, rhs, tol=float(jnp.finfo(point.dtype).eps) ** 0.6
-        )[0],
+
+    def conjugate_gradients(hessian: Callable[[Array], Array], rhs: Array) -> Array:
+        tolerance = float(jnp.finfo(rhs.dtype).eps) ** 0.6
+        return jax.scipy.sparse.linalg.cg(hessian, rhs, tol=tolerance)[0]
+
+    # On its own, `cg` cannot be transposed inside `custom_root`.
+    solve = functools.partial(
+        jax.lax.custom_linear_solve, solve=conjugate_gradients, symmetric=True
     )
+    return jax.lax.custom_root(jax.grad(objective), point, lambda _, point: point, solve)

@@ -51,7 +51,9 @@ def nan_unless(ok: ArrayLike, tree: Tree) -> Tree:
 
 
 def checked(tree: Tree, ok: ArrayLike, error: JaxctrlError) -> Tree:
-    """Return `tree` if `ok` holds throughout; else raise, or give NaN where `ok` is traced."""
+    """Return `tree` if `ok` holds throughout; else raise, or give NaN under a transformation."""
+    if is_traced((tree, ok)):
+        return nan_unless(jnp.all(ok), tree)
     if is_violated(ok):
         raise error
-    return nan_unless(jnp.all(ok), tree) if is_traced(ok) else tree
+    return tree

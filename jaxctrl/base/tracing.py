@@ -68,8 +68,8 @@ def as_pytree_function(function: Any, name: str) -> Callable[..., Any]:
 
 
 def float_dtype(tree: Any) -> jnp.dtype:
-    """The dtype that the tree's floating-point JAX arrays promote to."""
-    leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    """The dtype that the tree's floating-point JAX arrays promote to. Scalars have no say."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array) and leaf.ndim]
     return jnp.result_type(float, *filter(eqx.is_inexact_array, leaves))
 
 

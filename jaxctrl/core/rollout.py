@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxctrl.base.checks import as_array, as_count, as_series
-from jaxctrl.base.errors import DivergenceError, InputError, is_traced, is_violated, nan_unless
+from jaxctrl.base.errors import DivergenceError, InputError, is_traced, nan_unless
 from jaxctrl.base.numerics import RunningSum
 from jaxctrl.base.tracing import cast, compiled, float_dtype, vectorised_on_cpu
 from jaxctrl.core.controller import Controller, check_controller
@@ -111,7 +111,7 @@ def rollout(
         _check_length(parts, int(first) + steps)
     origin = start, key, x0, controller_state
     run = _run(parts, rows, origin, steps, tuple(sorted(record)), probe)
-    if is_violated(run.ok):
+    if not is_traced(run) and not run.ok:
         raise DivergenceError(_describe_divergence(run, int(first)))
     return run
 

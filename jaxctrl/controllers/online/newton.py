@@ -36,6 +36,8 @@ _SECANT_FADE = 2
 _OFFSET_PATIENCE = 700
 # A feature whose square exceeds its usual one by this factor has changed its scale.
 _SURPRISE = 16
+# A stiffness that rises by more than this factor at one factorisation had been misjudged.
+_MISJUDGED = 4
 
 
 class _Block(NamedTuple):
@@ -54,6 +56,7 @@ class _Fit(NamedTuple):
     gradient: RunningSum
     leader: Policy
     reach: Features  # the largest square of each feature that the leader is fit to multiply
+    stiffness: Scalar  # what the leader assumed; zero until there is a leader
 
 
 class NewtonState(NamedTuple):
@@ -79,7 +82,7 @@ class NewtonLearner(Learner):
         (m, d), k, dtype = policy.shape, self.interval, policy.dtype
         block = _Block(jnp.zeros((k, d), dtype), jnp.zeros((k, m), dtype), policy)
         sums = (RunningSum.zeros(shape, dtype) for shape in [(d * d,), (m, d), (m, d)])
-        fit = _Fit(*sums, leader=policy, reach=policy[0])
+        fit = _Fit(*sums, leader=policy, reach=policy[0], stiffness=policy[0, 0])
         secants = Secants(*jnp.zeros(len(Secants._fields), dtype))
         return NewtonState(
             jnp.int32(0), policy[0], policy[0], block, fit, secants, jnp.bool_(False)
@@ -118,6 +121,9 @@ class NewtonLearner(Learner):
             return jax.tree.map(lambda new, old: jnp.where(due, new, old), new, fit)
 
         fit = jax.lax.cond(in_any_run(due), refit, lambda: fit)
+        # A leader that went far too far leaves secants that would drown those of the next.
+        overshoot = ratio(fit.stiffness, _MISJUDGED * state.fit.stiffness)
+        secants = jax.tree.map(lambda total: total / jnp.maximum(overshoot, 1) ** 2, secants)
         # What was learned on a feature says little once it is far larger. Do at once what the
         # ridge will do at the next factorisation.
         reach = jnp.maximum(fit.reach, upcoming**2)
@@ -149,7 +155,9 @@ class NewtonLearner(Learner):
         factor = jnp.linalg.cholesky(scaled + jnp.diag(prior + rounding), symmetrize_input=False)
         target = anchor.total - self.inverse_curvature @ gradient.total / stiffness
         leader = jax.scipy.linalg.cho_solve((factor, True), (target * unit).T).T * unit
-        return _Fit(covariance, anchor, gradient, leader, _SURPRISE * power)
+        return _Fit(
+            covariance, anchor, gradient, leader, _SURPRISE * power, stiffness * leader.any()
+        )
 
 
 @settled
