@@ -47,10 +47,10 @@ def tuned_descent(system, cost, w):
 
 
 def show(title, rows, columns):
-    print(f"\n{title}\n{'':26}" + "".join(f"{column:>12}" for column in columns))
+    print(f"\n{title}\n{'':26}" + "".join(f"{column:>14}" for column in columns))
     values = np.array(list(rows.values()))
     for name, row in [*rows.items(), ("geometric mean", shared.geometric_mean(values, axis=0))]:
-        print(f"{name:26}" + "".join(f"{value:12.3f}" for value in row))
+        print(f"{name:26}" + "".join(f"{value:14.3f}" for value in row))
     print(f"score {shared.geometric_mean(values):.3f}", flush=True)
 
 
@@ -99,9 +99,7 @@ def building():
     w = shared.record("el_centro_1940") @ np.asarray(system.B).T
     baseline = total(system, jc.lqr(system, cost), cost, w)
     gpc, best = total(system, jc.GPC(system, cost), cost, w), hindsight(system, cost, w)
-    print(
-        f"\nBuilding under El Centro, over LQR: GPC {gpc / baseline:.3f}, best {best / baseline:.3f}"
-    )
+    print(f"\nEl Centro building over LQR: GPC {gpc / baseline:.3f}, best {best / baseline:.3f}")
 
 
 def main():

@@ -14,13 +14,16 @@ from jaxctrl.core.cost import Scalar
 
 # How far beyond the candidate a secant is believed. A cost may be straight up to a kink.
 _MOST_EXTRAPOLATION = 4
+# The share of the line, to either side of the candidate, that counts as close to it.
+_NEAR = 0.1
 
 
 class Secants(NamedTuple):
     """Measurements that can be summed over steps."""
 
     bend: Scalar  # the cost's curvature along the line
-    modelled_bend: Scalar  # the same for the quadratic weights
+    near_bend: Scalar  # the same, close to the candidate
+    modelled_bend: Scalar  # the curvature for the quadratic weights
     descent: Scalar  # minus the slope at no policy, as the bend implies it
     steepness: Scalar  # with `height`, a first guess at the stiffness, after Polyak
     height: Scalar
@@ -36,6 +39,8 @@ class Secants(NamedTuple):
         """The cost's curvature as a multiple of the quadratic weights."""
         guess = ratio(self.steepness, self.height)
         bend = jnp.maximum(self.bend, jnp.abs(self.descent) / _MOST_EXTRAPOLATION)
+        # Kinks crowd round a good candidate. Meet their curvature halfway, as few steps show it.
+        bend *= jnp.sqrt(jnp.maximum(ratio(self.near_bend, bend), 1))
         measured = ratio(jnp.where(self.bend > 0, bend, 0), self.modelled_bend)
         # A cost that is zero yet slopes gives no scale. Any candidate then serves to measure one.
         return jnp.where(measured > 0, measured, jnp.where(guess > 0, guess, 1))
@@ -53,14 +58,16 @@ def survey(
         lambda policy: jnp.concatenate(loss.counterfactual.point(undisturbed, policy)), candidate
     )
     played = natural + trust * change
-    slopes, at_origin = _slopes(loss, jnp.stack([natural, played, natural + change]))
-    at_natural, slope, at_candidate = slopes
+    line = [natural + multiple * change for multiple in (1 - _NEAR, 1, 1 + _NEAR)]
+    slopes, at_origin = _slopes(loss, jnp.stack([natural, played, *line]))
+    at_natural, slope, before, at_candidate, beyond = slopes
 
     bend = (at_candidate - at_natural) @ change
     direction = slope * inverse_root(slope @ slope)
     value = loss.at(_split(loss, played))
     secants = Secants(
         bend=bend,
+        near_bend=(beyond - before) @ change / (2 * _NEAR),
         modelled_bend=change @ weights @ change,
         descent=trust * bend - slope @ change,
         steepness=slope @ slope,
