@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import runpy
+import time
 from pathlib import Path
 
 import jax
@@ -77,6 +78,17 @@ def unit_cost(system):
 def plain_gpc():
     """GPC as one scan with `jax.grad` through an inner scan: the speed yardstick."""
     return runpy.run_path(str(require(SHARED / "plain_gpc.py")))["plain_gpc"]
+
+
+def race(calls, repeats):
+    """Each call's best time in seconds. They take turns, after a round to warm up."""
+    times = {name: [] for name in calls}
+    for _ in range(repeats + 1):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            jax.block_until_ready(call())
+            times[name].append(time.perf_counter() - start)
+    return {name: min(seconds[1:]) for name, seconds in times.items()}
 
 
 def geometric_mean(values, axis=None):

@@ -1,6 +1,7 @@
 """Time GPC through `rollout` beside the plain JAX form, on the same inputs in the same process."""
 
 import argparse
+import functools
 import itertools
 import time
 
@@ -24,18 +25,15 @@ def random_plant(n, m, rng):
 
 
 def race(contenders, w, repeats):
-    """Seconds to trace and compile, and for the best warm call. Calls are interleaved."""
-    ready, compiling, best = {}, {}, dict.fromkeys(contenders, np.inf)
+    """Seconds to trace and compile, and for the best warm call."""
+    ready, compiling = {}, {}
     for name, function in contenders.items():
         start = time.perf_counter()
-        ready[name] = jax.jit(jax.vmap(function) if w.ndim == 3 else function).lower(w).compile()
+        program = jax.jit(jax.vmap(function) if w.ndim == 3 else function).lower(w).compile()
         compiling[name] = time.perf_counter() - start
-        assert np.isfinite(ready[name](w)).all()
-    for _, name in itertools.product(range(repeats), ready):
-        start = time.perf_counter()
-        ready[name](w).block_until_ready()
-        best[name] = min(best[name], time.perf_counter() - start)
-    return compiling, best
+        assert np.isfinite(program(w)).all()
+        ready[name] = functools.partial(program, w)
+    return compiling, shared.race(ready, repeats)
 
 
 def measure(n, m, H, batch, rng, with_default):

@@ -1,16 +1,38 @@
 """Differentiable control on JAX."""
 
 from jaxctrl import disturbances, plants
+from jaxctrl.analysis.expectation import expected_cost
+from jaxctrl.analysis.frequency import frequency_response, h2_norm, hinf_norm
 from jaxctrl.analysis.hindsight import best_disturbance_action, best_linear
 from jaxctrl.analysis.regret import regret
-from jaxctrl.base.errors import DivergenceError, InputError, JaxctrlError, StabilityError
+from jaxctrl.analysis.structure import (
+    controllability_gramian,
+    controllability_matrix,
+    is_controllable,
+    is_observable,
+    markov_parameters,
+    observability_gramian,
+    observability_matrix,
+    poles,
+)
+from jaxctrl.base.errors import (
+    DivergenceError,
+    InputError,
+    JaxctrlError,
+    PrecisionError,
+    StabilityError,
+)
 from jaxctrl.controllers.disturbance_action import DisturbanceActionController
+from jaxctrl.controllers.hinf import HInfinityController, hinf, least_hinf_level
 from jaxctrl.controllers.linear import LinearController
+from jaxctrl.controllers.lqg import LQGController, lqg
 from jaxctrl.controllers.lqr import lqr
 from jaxctrl.controllers.online.descent import ogd_with_memory
 from jaxctrl.controllers.online.gpc import GPC
 from jaxctrl.controllers.online.learner import Learner
 from jaxctrl.controllers.online.paper import paper_gpc
+from jaxctrl.controllers.open_loop import OpenLoop
+from jaxctrl.controllers.pid import PID
 from jaxctrl.core.controller import Controller, Feedback
 from jaxctrl.core.cost import AdversarialCost, Cost
 from jaxctrl.core.disturbance import Disturbance
@@ -18,13 +40,19 @@ from jaxctrl.core.driver import Driver
 from jaxctrl.core.loop import LoopState, Step
 from jaxctrl.core.rollout import Run, rollout
 from jaxctrl.core.system import System
+from jaxctrl.estimation.kalman import Estimates, kalman_filter, kalman_predictor, kalman_smoother
+from jaxctrl.estimation.steady import SteadyKalman, steady_state_kalman
 from jaxctrl.linalg.certificate import StrongStability, strong_stability
+from jaxctrl.linalg.lyapunov import solve_lyapunov
 from jaxctrl.linalg.riccati import solve_dare
 from jaxctrl.models.costs import HuberCost, L1Cost, QuadraticCost, SoftBounds
+from jaxctrl.models.interchange import from_statespace, to_control, to_scipy
 from jaxctrl.models.linear_system import LinearSystem
+from jaxctrl.models.noise import GaussianNoise
 
 __all__ = [
     "GPC",
+    "PID",
     "AdversarialCost",
     "Controller",
     "Cost",
@@ -32,31 +60,61 @@ __all__ = [
     "DisturbanceActionController",
     "DivergenceError",
     "Driver",
+    "Estimates",
     "Feedback",
+    "GaussianNoise",
+    "HInfinityController",
     "HuberCost",
     "InputError",
     "JaxctrlError",
     "L1Cost",
+    "LQGController",
     "Learner",
     "LinearController",
     "LinearSystem",
     "LoopState",
+    "OpenLoop",
+    "PrecisionError",
     "QuadraticCost",
     "Run",
     "SoftBounds",
     "StabilityError",
+    "SteadyKalman",
     "Step",
     "StrongStability",
     "System",
     "best_disturbance_action",
     "best_linear",
+    "controllability_gramian",
+    "controllability_matrix",
     "disturbances",
+    "expected_cost",
+    "frequency_response",
+    "from_statespace",
+    "h2_norm",
+    "hinf",
+    "hinf_norm",
+    "is_controllable",
+    "is_observable",
+    "kalman_filter",
+    "kalman_predictor",
+    "kalman_smoother",
+    "least_hinf_level",
+    "lqg",
     "lqr",
+    "markov_parameters",
+    "observability_gramian",
+    "observability_matrix",
     "ogd_with_memory",
     "paper_gpc",
     "plants",
+    "poles",
     "regret",
     "rollout",
     "solve_dare",
+    "solve_lyapunov",
+    "steady_state_kalman",
     "strong_stability",
+    "to_control",
+    "to_scipy",
 ]

@@ -2,6 +2,8 @@ import jax
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# The tests' time is nearly all compilation, of programs that then run once.
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture

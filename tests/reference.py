@@ -97,3 +97,20 @@ def directional_difference(function, point, direction, step=1e-6):
         for sign in (1, -1)
     )
     return (ahead - behind) / (2 * step)
+
+
+def covariance(rng, size, rank=None, lead=()):
+    """A random covariance: well conditioned, or of a given rank."""
+    root = rng.standard_normal((*lead, size, rank or 2 * size))
+    return root @ root.mT / root.shape[-1]
+
+
+def swept_peak(A, B, C, D):
+    """The largest gain over frequency, by ever finer sweeps around the best so far."""
+    low, high = 0, np.pi
+    for _ in range(4):
+        angles = np.linspace(low, high, 200)
+        shifted = np.exp(1j * angles)[:, None, None] * np.eye(len(A)) - A
+        gains = np.linalg.norm(C @ np.linalg.solve(shifted, B[None]) + D, 2, axis=(1, 2))
+        low, high = angles[gains.argmax()] + np.array([-1, 1]) * (angles[1] - angles[0])
+    return gains.max() if spectral_radius(A) < 1 else 1e9

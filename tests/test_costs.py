@@ -64,3 +64,16 @@ def test_a_sum_of_quadratics_is_quadratic_to_lqr():
 def test_bad_costs_are_named(build, message):
     with pytest.raises(jc.InputError, match=message):
         run_with(build())
+
+
+def test_other_ways_to_write_a_cost_work_or_say_why_not():
+    x, u = jnp.array([-3.0]), jnp.array([2.0])
+    assert jc.SoftBounds(state=(None, 0), action=(None, 1))(x, u, 0) == 1
+    system, w = jc.LinearSystem(0.5, 1), np.zeros(3)
+    chasing = jc.AdversarialCost(lambda x, u, z: (x - z) ** 2, lambda z, x, u, t: z + 1, [0.0])
+    assert jc.rollout(system, jc.OpenLoop(w), chasing, w).total_cost == 1 + 4 + 9
+    with pytest.raises(jc.InputError, match="inside its loss"):
+        jc.L1Cost() + chasing
+    for function in (lambda x, u: x @ x), (lambda x, u, t: w[t]):
+        with pytest.raises(jc.InputError, match=r"must take \(x, u, t\)"):
+            jc.rollout(system, jc.OpenLoop(w), function, w)

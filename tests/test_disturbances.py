@@ -79,3 +79,8 @@ def test_a_strategy_sees_the_action_and_is_held_to_the_bound():
 def test_bad_disturbances_are_named(build, message):
     with pytest.raises(jc.JaxctrlError, match=message):
         draw(build())
+
+
+def test_a_bare_number_is_not_taken_for_a_record():
+    with pytest.raises(jc.InputError, match=r"Constant\(1.0\)"):
+        jc.disturbances.Gaussian() + 1.0

@@ -252,3 +252,41 @@ def test_a_step_size_that_is_too_large_is_an_error():
     system, cost = integrator()
     with pytest.raises(jc.DivergenceError, match="step size"):
         jc.rollout(system, jc.GPC(system, cost, optimizer=optax.sgd(1.0)), cost, wave(1000))
+
+
+def test_a_run_that_starts_at_its_set_point_stays_there():
+    system, w = integrator()[0], 0.1 * noise(500)
+    for cost in jc.QuadraticCost(np.eye(2), 1, reference=[100, 0]), jc.L1Cost(reference=[100, 0]):
+        run = jc.rollout(system, jc.GPC(system, cost), cost, w, x0=[100, 0])
+        assert np.abs(run.states[:, 0] - 100).max() < 2
+
+
+def test_a_moving_reference_is_followed_as_well_as_lqr_with_preview_does():
+    system, w, x0 = integrator()[0], np.zeros((200, 2)), [1, 0]
+    reference = np.where(np.arange(200) % 100 < 50, 1, -1)[:, None] * np.array([[1, 0]])
+    cost = jc.QuadraticCost(np.eye(2), 1, reference=reference)
+    least = total(system, jc.lqr(system, cost, steps=200), cost, w, x0=x0)
+    gpc = jc.GPC(system, cost)
+    run = jc.rollout(system, gpc, cost, w, x0=x0)
+    assert least <= run.total_cost * 1.0001 < 1.05 * least
+    assert total(system, gpc.frozen(run.final.controller_state), cost, w, x0=x0) < 1.05 * least
+
+
+@pytest.mark.parametrize(("position", "force"), [(100, 1), (1, 1e-3)])
+def test_an_l1_cost_is_learned_in_other_units(position, force):
+    (system, _), w, D = integrator(), wave(3000), np.diag([position, 1])
+    plain = total(system, jc.GPC(system, jc.L1Cost()), jc.L1Cost(), w)
+    other = jc.LinearSystem(D @ system.A @ np.linalg.inv(D), D @ system.B / force)
+    cost = jc.L1Cost([1 / position, 1], 1 / force)
+    assert total(other, jc.GPC(other, cost), cost, w @ D) < 1.05 * plain
+
+
+def test_a_gradient_that_is_nan_off_the_kinks_is_an_error():
+    def cost(x, u, t):
+        return jnp.sum(jnp.where(x > 0, x**1.5, 0)) + u @ u
+
+    system, w = integrator()[0], wave(50)
+    with pytest.raises(jc.DivergenceError, match="gradient"):
+        jc.rollout(system, jc.GPC(system, cost), cost, w)
+    with pytest.raises(jc.DivergenceError, match="gradient"):
+        jc.best_disturbance_action(system, cost, w)

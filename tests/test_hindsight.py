@@ -136,3 +136,27 @@ def test_bad_arguments_are_named():
         jc.regret(system, totals_only, cost)
     with pytest.raises(jc.InputError, match="from step 0"):
         jc.regret(system, jc.rollout(system, lqr, cost, wave(5), start=totals_only.final), cost)
+
+
+@pytest.mark.parametrize("search", [jc.best_disturbance_action, jc.best_linear])
+def test_a_norms_kink_at_rest_does_not_stop_the_search(search):
+    def kinked(x, u, t):
+        return jnp.linalg.norm(x) + jnp.linalg.norm(u)
+
+    def smooth(x, u, t):
+        return jnp.sqrt(x @ x + 1e-10) + jnp.sqrt(u @ u + 1e-10)
+
+    system, w = integrator()[0], wave(200)
+    found, expected = (total(system, search(system, c, w), kinked, w) for c in (kinked, smooth))
+    assert_allclose(found, expected, rtol=2e-3)
+
+
+def test_a_function_cost_gets_an_offset_only_if_it_pulls_away_from_the_origin():
+    system, w = integrator()[0], 0.1 * noise(200) + 0.05
+    for reference in None, [5, 0]:
+        cost = jc.QuadraticCost(np.eye(2), 1, reference=reference)
+        found, expected = (
+            total(system, jc.best_disturbance_action(system, c, w), cost, w)
+            for c in (jax.tree_util.Partial(jc.QuadraticCost.__call__, cost), cost)
+        )
+        assert_allclose(found, expected, rtol=1e-3)

@@ -1,3 +1,5 @@
+import control
+import jax
 import numpy as np
 import pytest
 import scipy.linalg
@@ -5,7 +7,16 @@ from numpy.testing import assert_allclose
 
 import jaxctrl as jc
 from benchmarks import shared
-from tests.reference import integrator, lqr_gain, needs_data, norm, random_plant, total
+from tests.reference import (
+    covariance,
+    integrator,
+    lqr_gain,
+    needs_data,
+    noise,
+    norm,
+    random_plant,
+    total,
+)
 
 
 def test_the_cost_of_lqr_is_the_riccati_solution(x64):
@@ -30,10 +41,52 @@ def test_lqr_on_real_plants_in_float32(name, dt):
     assert norm(jc.lqr(system, shared.unit_cost(system)).K - expected) < 2e-3 * norm(expected)
 
 
-@pytest.mark.parametrize("cost", [jc.L1Cost(), jc.QuadraticCost(np.ones((5, 2, 2)), 1)])
-def test_lqr_refuses_other_costs(cost):
-    with pytest.raises(jc.InputError, match="QuadraticCost that is constant in time"):
-        jc.lqr(integrator()[0], cost)
+@needs_data
+@pytest.mark.parametrize("path", sorted(shared.DATA.glob("plants/*.json")), ids=lambda p: p.stem)
+def test_lqr_agrees_with_python_control_on_every_plant(x64, path):
+    system = shared.plant(path.stem, 0.1 if "discrete" not in path.stem else None)
+    cost = shared.unit_cost(system)
+    expected = control.dlqr(*map(np.array, (system.A, system.B, cost.Q, cost.R)), method="scipy")[0]
+    assert norm(jc.lqr(system, cost).K - expected) < 1e-6 * norm(expected)
+
+
+def test_finite_lqr_is_the_least_of_all_action_sequences(x64):
+    rng, (T, n, m) = np.random.default_rng(0), (6, 3, 2)
+    system = jc.LinearSystem(rng.standard_normal((T, n, n)), rng.standard_normal((T, n, m)))
+    W, x0, w = covariance(rng, n + m, lead=(T,)), np.ones(n), np.zeros((T, n))
+    weights = W[:, :n, :n], W[:, n:, n:], W[:, :n, n:]
+    cost = jc.QuadraticCost(*weights, terminal=covariance(rng, n), reference=noise(T + 1, n))
+
+    def paid(actions):
+        return jc.rollout(system, jc.OpenLoop(actions.reshape(T, m)), cost, w, x0=x0).total_cost
+
+    zero = np.zeros(T * m)
+    best = -np.linalg.solve(jax.hessian(paid)(zero), jax.grad(paid)(zero))
+    run = jc.rollout(system, jc.lqr(system, cost, steps=T), cost, w, x0=x0)
+    assert_allclose(run.actions.ravel(), best, atol=1e-9)
+
+
+def test_a_long_horizon_starts_with_the_steady_gain_and_ends_on_time():
+    system, cost = integrator()
+    finite = jc.lqr(system, cost, steps=50)
+    assert_allclose(finite.K[0], jc.lqr(system, cost).K, rtol=1e-5)
+    with pytest.raises(jc.InputError, match="controller covers only 50"):
+        jc.rollout(system, finite, cost, np.zeros((51, 2)))
+
+
+@pytest.mark.parametrize(
+    ("system", "cost", "steps", "message"),
+    [
+        ((1, 1), jc.L1Cost(), None, "needs a QuadraticCost"),
+        ((1, 1), jc.QuadraticCost(np.ones((5, 1, 1)), 1), None, "cost varies in time.*pass steps"),
+        ((np.ones((5, 1, 1)), 1), jc.QuadraticCost(1, 1), 6, "system covers only 5"),
+        ((1, 1), jc.QuadraticCost(1, 0), 3, "not positive definite"),
+        ((0.5,), jc.QuadraticCost(1, 1), None, "no inputs"),
+    ],
+)
+def test_lqr_says_what_it_cannot_take(system, cost, steps, message):
+    with pytest.raises(jc.InputError, match=message):
+        jc.lqr(jc.LinearSystem(*system), cost, steps=steps)
 
 
 def test_lqr_refuses_a_cost_with_no_minimum():

@@ -97,3 +97,15 @@ def test_plants_refuse_impossible_parameters():
         jc.plants.mass_spring_chain(2, mass=0)
     with pytest.raises(jc.InputError, match="heated must list indices below 2"):
         jc.plants.thermal_building(2, heated=[2])
+
+
+def test_a_plant_that_varies_in_time_is_sampled_and_stepped_by_each_steps_matrices():
+    rates = np.array([1.0, 2, 3])
+    system = jc.LinearSystem.from_continuous(-rates[:, None, None], dt=0.1)
+    idle = jc.OpenLoop(np.zeros((4, 0)))
+    run = jc.rollout(system, idle, jc.L1Cost(), np.zeros(3), x0=1)
+    assert_allclose(run.states[1:, 0], np.exp(-0.1 * np.cumsum(rates)), rtol=1e-6)
+    with pytest.raises(jc.InputError, match="system covers only 3"):
+        jc.rollout(system, idle, jc.L1Cost(), np.zeros(4))
+    with pytest.raises(jc.InputError, match="varies in time"):
+        jc.poles(system)

@@ -76,9 +76,21 @@ def test_an_unstable_gain_is_nan_when_traced_and_an_error_when_known():
         jax.jit(lambda: total(np.zeros((1, 2))))()
 
 
-@pytest.mark.parametrize("name", CONTROLLERS)
-def test_runs_and_gradients_lower_for_accelerators_in_full_precision(name):
-    function = jax.jit(jax.value_and_grad(experiment(name), (0, 1)))
+def classical_designs(A, B, w):
+    system, cost = jc.LinearSystem(A, B), integrator()[1]
+    model = jc.GaussianNoise(B @ B.T, np.eye(2), None, np.eye(2))
+    average = jc.expected_cost(system, jc.lqg(system, cost, model), cost, model)
+    smoothed = jc.kalman_smoother(system, model, w).means.sum()
+    return (
+        average + smoothed + jc.hinf(system, cost).K.sum() + jc.lqr(system, cost, steps=3).K.sum()
+    )
+
+
+@pytest.mark.parametrize(
+    "task", [*map(experiment, CONTROLLERS), classical_designs], ids=[*CONTROLLERS, "classical"]
+)
+def test_runs_and_gradients_lower_for_accelerators_in_full_precision(task):
+    function = jax.jit(jax.value_and_grad(task, (0, 1)))
     exported = jax.export.export(function, platforms=["cuda", "tpu"])(*map(jnp.array, (A, B, W)))
     products = re.findall(r"stablehlo\.dot_general.*", exported.mlir_module())
     assert products

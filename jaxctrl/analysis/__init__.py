@@ -1,1 +1,1 @@
-"""Comparators in hindsight, and regret."""
+"""Comparators in hindsight, regret, expected costs, norms and responses."""

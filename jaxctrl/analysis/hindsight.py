@@ -13,20 +13,28 @@ from jaxctrl.base.errors import DivergenceError, InputError, checked, nan_unless
 from jaxctrl.base.numerics import inverse_root
 from jaxctrl.base.tracing import cast, compiled, float_dtype
 from jaxctrl.controllers.disturbance_action import DisturbanceActionController
-from jaxctrl.controllers.linear import Gain, LinearController, StateFeedback
-from jaxctrl.controllers.lqr import QuadraticModel, lqr_gain, quadratic_model
-from jaxctrl.controllers.online.features import History, Policy
+from jaxctrl.controllers.linear import LinearController
+from jaxctrl.controllers.online.features import History
+from jaxctrl.controllers.online.nominal import Nominal, nominal_run
+from jaxctrl.controllers.quadratic import (
+    QuadraticModel,
+    is_quadratic,
+    optimal_model,
+    quadratic_model,
+)
 from jaxctrl.core.controller import Controller
-from jaxctrl.core.cost import AdversarialCost, Cost, Scalar, as_cost
+from jaxctrl.core.cost import Cost, Scalar, as_cost, beside, least_slope
 from jaxctrl.core.disturbance import Disturbance
 from jaxctrl.core.rollout import Run, rollout
 from jaxctrl.core.system import Action, State, Time
+from jaxctrl.linalg.dense import cholesky
 from jaxctrl.linalg.lyapunov import is_stable
-from jaxctrl.models.linear_system import LinearSystem, as_linear_system
+from jaxctrl.linalg.riccati import Gain
+from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 
 _UNSETTLED = (
-    "The search for the best controller did not settle. Check that the cost is finite, convex and "
-    "bounded below on this disturbance."
+    "The search for the best controller did not settle. Check that the cost is convex and bounded "
+    "below on this disturbance, and that it and its gradient are finite."
 )
 
 
@@ -52,18 +60,22 @@ def best_disturbance_action(
         memory: how many past disturbances the policy reads.
         K: the fixed gain; by default the same as GPC's.
         x0: the first state; by default zero.
-        offset: whether it may add a constant action; by default, if the cost has a reference or
-            bounds.
+        offset: whether it may follow the cost's reference as GPC does, and add a constant action.
+            By default it may if the cost is not least at the origin.
 
     Raises:
         DivergenceError: the search did not settle. Under a transformation M is NaN instead.
     """
     problem = _read_problem(system, cost, w, x0)
-    offset = problem.cost.has_target if offset is None else bool(offset)
-    history = History(system.state_dim, as_count(memory, "memory", least=1), offset)
+    may_pull = problem.cost.has_target or not is_quadratic(problem.cost)
+    constant = may_pull if offset is None else bool(offset)
+    history = History(system.state_dim, as_count(memory, "memory", least=1), constant)
     model = quadratic_model(system, problem.cost, K)
-    policy = checked(*_search_policies(problem, model, history), DivergenceError(_UNSETTLED))
-    return DisturbanceActionController(system, model.K, *history.blocks(policy))
+    nominal = nominal_run(system, problem.cost) if constant else None
+    found = _search_policies(problem, model, history, nominal, offset is None and constant)
+    return DisturbanceActionController(
+        system, model.K, *checked(*found, DivergenceError(_UNSETTLED))
+    )
 
 
 def best_linear(
@@ -88,52 +100,83 @@ class _Problem(NamedTuple):
     x0: State | None
 
     def run(self, controller: Controller) -> Run:
-        return rollout(self.system, controller, self.cost, self.w, x0=self.x0)
+        cost = self.cost if is_quadratic(self.cost) else _OffKinks(self.cost)
+        return rollout(self.system, controller, cost, self.w, x0=self.x0)
+
+    def pulls(self) -> Bool[Array, ""]:
+        """Whether the cost slopes at the origin at any step."""
+        n, m = self.system.B.shape
+        aside = beside(jnp.zeros(n + m, self.w.dtype))
+        slope = jax.grad(lambda z, t: self.cost(z[:n], z[n:], t))
+
+        def at(t: Time) -> Array:
+            return least_slope(jnp.stack([slope(aside, t), slope(-aside, t)]))
+
+        return jnp.any(jax.vmap(at)(jnp.arange(len(self.w), dtype=jnp.int32)) != 0)
+
+
+class _OffKinks(Cost):
+    """A cost that is charged just beside each point, so that a kink leaves its gradient finite."""
+
+    cost: Cost
+
+    def __call__(self, x: State, u: Action, t: Time) -> Scalar:
+        return self.cost(beside(x), beside(u), t)
+
+    def at_end(self, x: State, t: Time) -> Scalar:
+        return self.cost.at_end(beside(x), t)
+
+    @property
+    def steps(self) -> int | None:
+        return self.cost.steps
 
 
 def _read_problem(system: LinearSystem, cost: Any, w: Any, x0: Any) -> _Problem:
-    n = as_linear_system(system).state_dim
+    n = as_time_invariant(system).state_dim
     if isinstance(w, Disturbance):
         raise InputError("Hindsight needs the values that w took: pass a run's `disturbances`.")
-    if isinstance(cost, AdversarialCost):
-        raise InputError("Hindsight needs the costs chosen: pass cost.replay(run.cost_parameters).")
     w = as_series(w, "w", n)
     as_count(len(w), "The number of rows in w", least=1)
     return _Problem(system, as_cost(cost), w, None if x0 is None else as_array(x0, "x0", (n,)))
 
 
-class _Feedforward(StateFeedback):
-    """`u_t = -K x_t + actions[t]`: a disturbance-action policy whose features are known."""
-
-    actions: Float[Array, "T m"]
-
-    def act(self, state: None, observation: State, t: Time) -> tuple[Action, None]:
-        return self.actions[t] - self.K @ observation, None
-
-
 @compiled
 def _search_policies(
-    problem: _Problem, model: QuadraticModel, history: History
-) -> tuple[Policy, Bool[Array, ""]]:
-    problem, model = cast((problem, model), float_dtype((problem.system, problem.w)))
+    problem: _Problem,
+    model: QuadraticModel,
+    history: History,
+    nominal: Nominal | None,
+    only_if_pulled: bool,
+) -> tuple[tuple[Array, Array | None], Bool[Array, ""]]:
+    """The best M and offset, and whether the search settled."""
+    dtype = float_dtype((problem.system, problem.w))
+    problem, model, nominal = cast((problem, model, nominal), dtype)
+    base = None if nominal is None else nominal.offsets(model.K)
+    fixed, fixed_model, fixed_base = _constant((problem, model, base))
+    rest = history.init(dtype) * (fixed.pulls() if only_if_pulled else 1)
 
     def features(w: Array) -> Float[Array, "T d"]:
-        return jax.lax.scan(lambda f, w: (history.push(f, w), f), history.init(w.dtype), w)[1]
+        return jax.lax.scan(lambda f, w: (history.push(f, w), f), rest, w)[1]
 
-    fixed, fixed_model = _constant((problem, model))
     regressors = features(fixed.w)
-    left = _action_units(fixed.run(LinearController(fixed_model.K)), fixed_model)
+    left = _action_units(fixed.run(LinearController(fixed_model.K, fixed_base)), fixed_model)
     right = _whitening(regressors)
 
-    def total(problem: _Problem, K: Gain, whitened: Array, point: Array) -> Scalar:
-        return problem.run(_Feedforward(K, whitened @ (left @ point).T)).total_cost
+    def total(
+        problem: _Problem, K: Gain, base: Array | None, whitened: Array, point: Array
+    ) -> Scalar:
+        actions = whitened @ (left @ point).T
+        if base is not None:
+            actions += jnp.atleast_2d(base)[: len(actions)]
+        return problem.run(LinearController(K, actions)).total_cost
 
     white = regressors @ right.T
     start = jnp.zeros((len(left), len(right)), left.dtype)
-    found = minimise(lambda point: total(fixed, fixed_model.K, white, point), start)
+    found = minimise(lambda point: total(fixed, fixed_model.K, fixed_base, white, point), start)
     live = features(problem.w) @ right.T
-    point = as_implicit(lambda point: total(problem, model.K, live, point), found.point)
-    return left @ point @ right, found.settled
+    point = as_implicit(lambda point: total(problem, model.K, base, live, point), found.point)
+    M, offset = history.blocks(left @ point @ right)
+    return (M, offset if nominal is None else nominal.offsets(model.K, offset)), found.settled
 
 
 @compiled
@@ -150,7 +193,7 @@ def _search_gains(
 
     def search(price: Scalar) -> tuple[Minimum, Gain, Array, Array]:
         scale = jnp.concatenate([jnp.ones(n, dtype), jnp.full(m, jnp.sqrt(price))])
-        K = lqr_gain(fixed.system, scale[:, None] * model.weights * scale[None])
+        K = optimal_model(fixed.system, scale[:, None] * model.weights * scale[None])[0].K
         run = fixed.run(LinearController(K))
         left, right = _action_units(run, model), _whitening(run.states)
         start = jnp.zeros((m, len(right)), dtype)
@@ -176,7 +219,7 @@ def _action_units(run: Run, model: QuadraticModel) -> Float[Array, "m m"]:
     typical = jnp.mean(jnp.sum(points @ model.weights * points, axis=1))
     typical = jnp.where(typical > 0, typical, jnp.abs(run.total_cost) / len(points))
     size = jnp.sqrt(jnp.where(typical > 0, typical, 1))
-    return size * jnp.linalg.inv(jnp.linalg.cholesky(model.curvature)).T
+    return size * cholesky(model.curvature)[1].T
 
 
 def _whitening(regressors: Float[Array, "T d"]) -> Float[Array, "r d"]:

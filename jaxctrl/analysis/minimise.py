@@ -68,6 +68,7 @@ def minimise(objective: Objective, start: Float[Array, "m d"]) -> Minimum:
     settled = jnp.isfinite(least) & (stalled | (gain <= _SETTLED * (unit * first - least)))
     # A search down an endless slope stalls too, when its steps are lost in rounding.
     settled &= least - scaled(2 * best - start) <= jnp.abs(unit * first - least) / 2 + _SETTLED
+    settled &= jnp.isfinite(jax.grad(scaled)(best)).all()
     return Minimum(best, least / unit, settled)
 
 

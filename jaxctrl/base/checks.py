@@ -1,7 +1,7 @@
 """Turn what users pass into arrays of a known shape, or say what is wrong with it."""
 
 import operator
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,14 +12,15 @@ from jaxctrl.base.tracing import settled
 
 # A size, or a name for a size that is free. Axes that share a name must be equal.
 Shape = tuple[int | str, ...]
+Allowed = Literal["nan", "inf"] | None
 
 
 @settled
-def as_array(value: Any, name: str, *shapes: Shape, finite: bool = True) -> Float[Array, "..."]:
+def as_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> Float[Array, "..."]:
     """Convert to a floating-point array that has one of `shapes`, if any are given.
 
-    A scalar stands for an array whose axes all have length one. NaN is refused, and so is
-    infinity unless `finite` is false.
+    A scalar stands for an array whose axes all have length one. NaN and infinity are refused,
+    but for the one that `allow` names.
     """
     try:
         array = jnp.asarray(value if is_traced(value) else _native(value))
@@ -31,7 +32,7 @@ def as_array(value: Any, name: str, *shapes: Shape, finite: bool = True) -> Floa
         array = array.astype(jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else float)
     if not is_traced(array):
         values = np.asarray(array)
-        bad = ~np.isfinite(values) if finite else np.isnan(values)
+        bad = {None: ~np.isfinite(values), "nan": np.isinf(values), "inf": np.isnan(values)}[allow]
         if bad.any():
             index = tuple(np.argwhere(bad)[0].tolist())
             raise InputError(
@@ -42,7 +43,11 @@ def as_array(value: Any, name: str, *shapes: Shape, finite: bool = True) -> Floa
 
 
 def _native(value: Any) -> Any:
-    return value if isinstance(value, Array) else np.asarray(value)
+    if isinstance(value, Array):
+        return value
+    # A masked entry and a None both stand for a missing value.
+    array = value.astype(float).filled(np.nan) if np.ma.is_masked(value) else np.asarray(value)
+    return array.astype(float) if array.dtype == object else array
 
 
 def with_shape(array: Array, name: str, *shapes: Shape) -> Array:
@@ -64,9 +69,11 @@ def _fits(given: tuple[int, ...], shape: Shape) -> bool:
     )
 
 
-def as_series(value: Any, name: str, width: int | str) -> Float[Array, "T width"]:
+def as_series(
+    value: Any, name: str, width: int | str, allow: Allowed = None
+) -> Float[Array, "T width"]:
     """Convert to an array with a row per step. A flat array is a series of one channel."""
-    array = as_array(value, name)
+    array = as_array(value, name, allow=allow)
     if array.ndim == 1 and _fits((1,), (width,)):
         return array[:, None]
     return with_shape(array, name, ("T", width))
@@ -78,6 +85,44 @@ def as_positive(value: Any, name: str, *shapes: Shape, or_zero: bool = False) ->
     values = array if is_traced(array) else np.asarray(array)
     error = InputError(f"{name} must be {'zero or ' if or_zero else ''}positive.")
     return checked(array, values >= 0 if or_zero else values > 0, error)
+
+
+def as_symmetric(value: Any, name: str, *shapes: Shape) -> Float[Array, "*T n n"]:
+    """Convert to matrices that are symmetric but for rounding, in the units of each entry."""
+    array = as_array(value, name, *shapes)
+    xp = jnp if is_traced(array) else np
+    values = xp.asarray(array)
+    sizes = xp.sqrt(xp.abs(values)).max(axis=-1, keepdims=True, initial=0)
+    # Float32's rounding is allowed in float64 too, as that is where the values may be from.
+    close = xp.abs(values - values.mT) <= 1e-5 * sizes * sizes.mT
+    error = InputError(f"{name} must be symmetric. Pass ({name} + {name}.T) / 2.")
+    return checked(array, close, error)
+
+
+def as_box(box: Any, name: str) -> tuple[Array, Array] | None:
+    """Convert a pair (low, high) of bounds. A bound that is None is infinite."""
+    if box is None:
+        return None
+    if not hasattr(box, "__len__") or len(box) != 2:
+        raise InputError(f"{name} must be a pair (low, high).")
+    low = as_array(
+        -np.inf if box[0] is None else box[0], f"{name}'s low", (), ("size",), allow="inf"
+    )
+    high = as_array(
+        np.inf if box[1] is None else box[1],
+        f"{name}'s high",
+        (),
+        low.shape or ("size",),
+        allow="inf",
+    )
+    return checked((low, high), low <= high, InputError(f"{name} has a low above its high."))
+
+
+def check_covers(steps: int, limits: dict[str, int | None]) -> None:
+    """Refuse a length that outruns the data of any named part."""
+    for name, limit in limits.items():
+        if limit is not None and limit < steps:
+            raise InputError(f"This needs {steps} steps, but the {name} covers only {limit}.")
 
 
 def as_count(value: Any, name: str, least: int = 0) -> int:

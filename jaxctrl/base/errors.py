@@ -24,6 +24,10 @@ class StabilityError(JaxctrlError, ValueError):
     """A plant cannot be stabilised, or a gain does not stabilise it."""
 
 
+class PrecisionError(JaxctrlError, ArithmeticError):
+    """A problem is too badly conditioned for its dtype."""
+
+
 class DivergenceError(JaxctrlError, ArithmeticError):
     """A run or a search left the finite numbers, or did not settle."""
 

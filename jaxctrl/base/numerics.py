@@ -41,7 +41,7 @@ def symmetric(matrix: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
 
 def times(matrix: Float[Array, "r c"], vector: Float[Array, " c"]) -> Float[Array, " r"]:
     """`matrix @ vector`. A tiny one is spelled out, so that it fuses with its neighbours."""
-    if matrix.size > 16:
+    if not 0 < matrix.size <= 16:
         return matrix @ vector
     first, *rest = (matrix[:, k] * vector[k] for k in range(len(vector)))
     return sum(rest, first)

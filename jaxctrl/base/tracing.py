@@ -78,6 +78,11 @@ def cast(tree: Result, dtype: DTypeLike) -> Result:
     return jax.tree.map(lambda x: jnp.asarray(x, dtype) if eqx.is_inexact_array(x) else x, tree)
 
 
+def only_if(condition: Bool[Array, ""], update: Callable[[Result], Result], tree: Result) -> Result:
+    """`update(tree)` if the condition holds. Unlike `cond`, it copies nothing when it does not."""
+    return jax.lax.fori_loop(0, condition.astype(int), lambda _, tree: update(tree), tree)
+
+
 @custom_vmap
 def in_any_run(condition: Bool[Array, ""]) -> Bool[Array, ""]:
     """Whether a condition holds anywhere in a `vmap`. A `cond` on it stays a real branch."""

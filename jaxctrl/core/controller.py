@@ -1,14 +1,14 @@
 """The protocol of a controller."""
 
 import abc
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from jaxctrl.base.errors import InputError
-from jaxctrl.core.system import Action, Observation, Observes, State, Time
+from jaxctrl.core.cost import Cost
+from jaxctrl.core.system import Action, Observation, Observes, Time
 
 
 class Feedback(eqx.Module):
@@ -27,7 +27,7 @@ class Feedback(eqx.Module):
     observation: Observation
     action: Action
     next_observation: Observation | None
-    cost: Callable[[State, Action, Time], Array] | None
+    cost: Cost | None
     revealed: bool = eqx.field(static=True)
 
 
@@ -51,6 +51,11 @@ class Controller(eqx.Module):
     def steps(self) -> int | None:
         """How many steps it can run for, if there is a limit."""
         return None
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether `act` and `update` are affine in the observations, the action and its state."""
+        return False
 
     def init(self) -> PyTree:
         """The state before the first step."""

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from jaxctrl.base.checks import as_positive, with_shape
+from jaxctrl.base.errors import InputError
+from jaxctrl.base.schedules import shortest
 from jaxctrl.base.tracing import as_pytree_function
 from jaxctrl.core.system import Action, State, Time
 
@@ -36,8 +38,12 @@ class Cost(eqx.Module):
         """Whether it was given a reference or bounds, so the origin need not be its minimum."""
         return False
 
-    def quadratic_weights(self) -> Float[Array, "n+m n+m"] | None:
-        """`[[Q, S], [S', R]]`, averaged over time, if the cost is quadratic."""
+    def quadratic_weights(self, t: Time | None = None) -> Float[Array, "n+m n+m"] | None:
+        """`[[Q, S], [S', R]]` at step t, or averaged over time, if the cost is quadratic."""
+        return None
+
+    def stand_in(self, n: int, m: int) -> "Cost | None":
+        """A quadratic cost with the same reference and like weights, where those are known."""
         return None
 
     def __add__(self, other: Any) -> "Cost":
@@ -77,9 +83,14 @@ class WeightedSum(Cost):
     def has_target(self) -> bool:
         return any(term.has_target for term in self.terms)
 
-    def quadratic_weights(self) -> Float[Array, "n+m n+m"] | None:
-        weights = [W for term in self.terms if (W := term.quadratic_weights()) is not None]
+    def quadratic_weights(self, t: Time | None = None) -> Float[Array, "n+m n+m"] | None:
+        weights = [W for term in self.terms if (W := term.quadratic_weights(t)) is not None]
         return self._combine(weights) if len(weights) == len(self.terms) else None
+
+    def stand_in(self, n: int, m: int) -> Cost | None:
+        pairs = zip((term.stand_in(n, m) for term in self.terms), self.factors, strict=True)
+        known = [pair for pair in pairs if pair[0] is not None]
+        return WeightedSum(*zip(*known, strict=True)) if known else None
 
 
 class FunctionCost(Cost):
@@ -88,7 +99,13 @@ class FunctionCost(Cost):
     function: Callable[[State, Action, Time], Any]
 
     def __call__(self, x: State, u: Action, t: Time) -> Scalar:
-        value = jnp.asarray(self.function(x, u, t), x.dtype)
+        try:
+            value = jnp.asarray(self.function(x, u, t), x.dtype)
+        except TypeError as error:
+            raise InputError(
+                "The cost function failed. It must take (x, u, t), which are all traced: use "
+                f"jax.numpy, and jnp.asarray on any array that t indexes. {error}"
+            ) from error
         return with_shape(value, "The cost's value", (), (1,)).reshape(())
 
 
@@ -112,7 +129,7 @@ class AdversarialCost(eqx.Module):
     def __init__(self, loss: Callable[..., Any], choose: Callable[..., Any], initial: Any):
         self.loss = as_pytree_function(loss, "loss")
         self.choose = as_pytree_function(choose, "choose")
-        self.initial = jax.tree.map(jnp.asarray, initial)
+        self.initial = jax.tree.map(jnp.asarray, initial, is_leaf=_is_list_of_numbers)
 
     def chosen(self, theta: PyTree) -> Cost:
         """The cost for one choice."""
@@ -121,6 +138,10 @@ class AdversarialCost(eqx.Module):
     def replay(self, thetas: PyTree) -> Cost:
         """The fixed sequence of costs that a run met, from its `cost_parameters`."""
         return _Replay(self, thetas)
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return isinstance(node, list) and all(isinstance(x, int | float) for x in jax.tree.leaves(node))
 
 
 def _at_choice(loss: Callable[..., Any], theta: PyTree, x: State, u: Action, t: Time) -> Any:
@@ -142,9 +163,21 @@ class _Replay(Cost):
 
 def as_cost(cost: Any) -> Cost:
     """Accept any function of (x, u, t) as a cost."""
+    if isinstance(cost, AdversarialCost):
+        raise InputError(
+            "An AdversarialCost is revealed step by step, so it cannot be used here. Add fixed "
+            "terms inside its loss, or pass cost.replay(run.cost_parameters)."
+        )
     return cost if isinstance(cost, Cost) else FunctionCost(as_pytree_function(cost, "cost"))
 
 
-def shortest(limits: Iterable[int | None]) -> int | None:
-    """The least of some limits on the number of steps, where None is no limit."""
-    return min((limit for limit in limits if limit is not None), default=None)
+def beside(point: Float[Array, " size"]) -> Float[Array, " size"]:
+    """A point within rounding of this one that is off any kink there, such as a norm's at zero."""
+    info = jnp.finfo(point.dtype)
+    uneven = 2 * jnp.sqrt(jnp.arange(2, len(point) + 2, dtype=point.dtype))
+    return point + jax.lax.stop_gradient(uneven * (info.eps * point + 2 * info.tiny**0.5))
+
+
+def least_slope(slopes: Float[Array, "2 size"]) -> Float[Array, " size"]:
+    """The subgradient nearest zero at a point, from the slopes just to either side of it."""
+    return jnp.clip(0, slopes.min(axis=0), slopes.max(axis=0))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxctrl.base.checks import as_array, as_series, with_shape
 from jaxctrl.base.errors import InputError
-from jaxctrl.core.cost import shortest
+from jaxctrl.base.schedules import shortest
 from jaxctrl.core.system import Action, Observation, State, Time
 
 Signal = Float[Array, " size"]
@@ -27,6 +27,14 @@ class Disturbance(eqx.Module):
     def steps(self) -> int | None:
         """How many steps it can supply, if there is a limit."""
         return None
+
+    def prepared(self) -> "Disturbance":
+        """The same disturbance, with any work that its steps share already done."""
+
+        def is_part(node: Any) -> bool:
+            return node is not self and isinstance(node, Disturbance)
+
+        return jax.tree.map(lambda x: x.prepared() if is_part(x) else x, self, is_leaf=is_part)
 
     def init(self, key: PRNGKeyArray | None, zero: Signal) -> PyTree:
         """The state before the first step. `zero` has the shape and dtype that `w` must have."""
@@ -165,6 +173,8 @@ class Through(_Mapped):
 
 def as_disturbance(disturbance: Any) -> Disturbance:
     """Accept an array as a recorded disturbance."""
+    if isinstance(disturbance, int | float):
+        raise InputError(f"A number is not a disturbance. Write Constant({disturbance}).")
     return disturbance if isinstance(disturbance, Disturbance) else Recorded(disturbance)
 
 
@@ -173,8 +183,8 @@ def per_channel(parameter: Array, name: str, like: Array) -> Array:
     return jnp.broadcast_to(with_shape(parameter, name, (), like.shape), like.shape)
 
 
-def required_key(key: PRNGKeyArray | None, owner: Disturbance) -> PRNGKeyArray:
+def required_key(key: PRNGKeyArray | None, owner: str) -> PRNGKeyArray:
     """The key of a random disturbance."""
     if key is None:
-        raise InputError(f"{type(owner).__name__} is random: pass key=jax.random.key(seed).")
+        raise InputError(f"{owner} is random: pass key=jax.random.key(seed).")
     return key

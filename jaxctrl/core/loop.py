@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jaxctrl.base.checks import with_shape
-from jaxctrl.core.controller import Controller, Feedback
+from jaxctrl.base.errors import InputError
+from jaxctrl.core.controller import Controller, Feedback, check_controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar
 from jaxctrl.core.disturbance import Disturbance
-from jaxctrl.core.system import Action, Observation, State, System, Time
+from jaxctrl.core.system import Action, Observation, State, System, Time, wrong_system
 
 
 class LoopState(eqx.Module):
@@ -35,6 +36,19 @@ class Step(eqx.Module):
     cost: Scalar
     cost_parameters: PyTree
     controller_state: PyTree
+
+
+def check_fit(system: System, controller: Controller) -> None:
+    """Refuse a controller that cannot run this plant."""
+    if not isinstance(system, System):
+        raise wrong_system(system, "jaxctrl.System")
+    check_controller(controller, system.observes)
+    dims = system.observation_dim, system.action_dim
+    if controller.dims not in (None, dims):
+        raise InputError(
+            f"controller was built for (observations, actions) of sizes {controller.dims}, "
+            f"but system needs {dims}."
+        )
 
 
 def advance(

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from jaxctrl.base.checks import as_array, as_count, as_series
+from jaxctrl.base.checks import as_array, as_count, as_series, check_covers
 from jaxctrl.base.errors import DivergenceError, InputError, is_traced, nan_unless
 from jaxctrl.base.numerics import RunningSum
 from jaxctrl.base.tracing import cast, compiled, float_dtype, vectorised_on_cpu
-from jaxctrl.core.controller import Controller, check_controller
+from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar, as_cost
 from jaxctrl.core.disturbance import Disturbance, Signal
-from jaxctrl.core.loop import LoopState, Step, advance
+from jaxctrl.core.loop import LoopState, Step, advance, check_fit
 from jaxctrl.core.system import Action, State, System, Time
 
 # What can be recorded: the field of a Run, and the field of a Step that fills it.
@@ -93,7 +93,7 @@ def rollout(
         DivergenceError: the state or the cost overflowed. Under a transformation that run
             alone has `ok` False and a `total_cost` of NaN.
     """
-    _check_fit(system, controller)
+    check_fit(system, controller)
     cost = cost if isinstance(cost, AdversarialCost) else as_cost(cost)
     disturbance, rows, steps = _read_disturbance(w, steps, system.state_dim)
     x0 = None if x0 is None else as_array(x0, "x0", (system.state_dim,))
@@ -108,7 +108,7 @@ def rollout(
     parts = system, controller, cost, disturbance
     first = 0 if start is None else start.t
     if not is_traced(first):
-        _check_length(parts, int(first) + steps)
+        check_covers(int(first) + steps, _limits(parts))
     origin = start, key, x0, controller_state
     run = _run(parts, rows, origin, steps, tuple(sorted(record)), probe)
     if not is_traced(run) and not run.ok:
@@ -138,8 +138,9 @@ def _run(
     probe: Callable[[Step], PyTree] | None,
 ) -> Run:
     dtype = float_dtype((parts[0], rows))
-    parts, rows, origin = cast((parts, rows, origin), dtype)
-    system, controller, cost, disturbance = parts
+    (system, controller, cost, disturbance), rows, origin = cast((parts, rows, origin), dtype)
+    disturbance = disturbance.prepared()
+    parts = system, controller, cost, disturbance
     # An array of disturbances is its own record, and recorded costs are summed afterwards.
     kept = [name for name in record if rows is None or name != "disturbances"]
     running = None if "costs" in record else RunningSum.zeros((), dtype)
@@ -210,18 +211,6 @@ def _is_key(key: Array) -> bool:
     return key.ndim == 0 if typed else key.shape == (2,) and key.dtype == jnp.uint32
 
 
-def _check_fit(system: System, controller: Controller) -> None:
-    if not isinstance(system, System):
-        raise InputError(f"system must be a jaxctrl.System, but is a {type(system).__name__}.")
-    check_controller(controller, system.observes)
-    dims = system.observation_dim, system.action_dim
-    if controller.dims not in (None, dims):
-        raise InputError(
-            f"controller was built for (observations, actions) of sizes {controller.dims}, "
-            f"but system needs {dims}."
-        )
-
-
 def _read_disturbance(w: Any, steps: int | None, n: int) -> tuple[Disturbance, Array | None, int]:
     if isinstance(w, Disturbance):
         steps = w.steps if steps is None else steps
@@ -235,9 +224,10 @@ def _read_disturbance(w: Any, steps: int | None, n: int) -> tuple[Disturbance, A
     return _Row(None), rows, len(rows)
 
 
-def _limits(parts: _Parts) -> dict[str, int]:
-    _, controller, cost, disturbance = parts
+def _limits(parts: _Parts) -> dict[str, Any]:
+    system, controller, cost, disturbance = parts
     limits = {
+        "system": system.steps,
         "cost": cost.steps if isinstance(cost, Cost) else None,
         "controller": controller.steps,
         "disturbance": disturbance.steps,
@@ -245,17 +235,12 @@ def _limits(parts: _Parts) -> dict[str, int]:
     return {name: limit for name, limit in limits.items() if limit is not None}
 
 
-def _check_length(parts: _Parts, end: int) -> None:
-    for name, limit in _limits(parts).items():
-        if limit < end:
-            raise InputError(f"The run needs {end} steps, but the {name} covers only {limit}.")
-
-
 def _describe_divergence(run: Run, first: int) -> str:
     bad = [] if run.costs is None else np.flatnonzero(~np.isfinite(run.costs))
     when = f" at step {first + bad[0]}" if len(bad) else ""
     return (
         f"The run diverged: the state or the cost stopped being finite{when}. Check that the "
-        "controller stabilises this plant and that the cost is finite along the run. If you chose "
-        "a step size, lower it or use GPC's default optimiser."
+        "controller stabilises this plant and that the cost is finite along the run. GPC needs "
+        "its gradient finite, which jnp.where around a root or a power can spoil. If you chose a "
+        "step size, lower it or use GPC's default optimiser."
     )

@@ -1,10 +1,12 @@
 """The protocol of a plant."""
 
 import abc
-from typing import Literal
+from typing import Any, Literal
 
 import equinox as eqx
 from jaxtyping import Array, Float, Int
+
+from jaxctrl.base.errors import InputError
 
 State = Float[Array, " n"]
 Action = Float[Array, " m"]
@@ -35,6 +37,11 @@ class System(eqx.Module):
         """What the controller sees, and so when it sees it."""
         return "state"
 
+    @property
+    def steps(self) -> int | None:
+        """How many steps its data cover, if it varies in time."""
+        return None
+
     @abc.abstractmethod
     def step(self, x: State, u: Action, w: State, t: Time) -> State:
         """The next state, under the applied action `u` and the disturbance `w`."""
@@ -46,3 +53,12 @@ class System(eqx.Module):
     def actuate(self, u: Action) -> Action:
         """The action that is applied when `u` is commanded."""
         return u
+
+
+def wrong_system(given: Any, needed: str) -> InputError:
+    """The error for something else passed as a plant."""
+    return InputError(
+        f"system must be a {needed}, but is a {type(given).__name__}. Convert a model of "
+        "python-control or SciPy with from_statespace(model), adding dt= to discretise one that "
+        "is in continuous time."
+    )

@@ -1,13 +1,65 @@
 """The discrete Lyapunov equation, and a stability test that needs no eigenvalues."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxctrl.base.checks import as_array
 from jaxctrl.base.errors import nan_unless
-from jaxctrl.base.tracing import precise
+from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, precise, settled
+from jaxctrl.linalg.accuracy import Error, accurate, rounding_forcing, share_of
+from jaxctrl.linalg.balance import balanced_units
+from jaxctrl.linalg.dense import Square, product
 
-Square = Float[Array, "n n"]
+UNSTABLE_MATRIX = (
+    "A is not stable: it has an eigenvalue on or outside the unit circle, so the sum over time "
+    "that is asked for does not converge. If A is a continuous-time model, discretise it first."
+)
+
+
+@settled
+def solve_lyapunov(A: Any, Q: Any) -> Square:
+    """Return the solution X of the discrete Lyapunov equation `X = A X A' + Q`, for a stable A.
+
+    The arguments mean what they do in SciPy: X is the steady covariance of `x' = A x + w` when w
+    has covariance Q. For a cost to go, pass `A.T`. Derivatives are implicit, to any order.
+
+    Raises:
+        StabilityError: A is not stable. Under a transformation X is NaN instead.
+        PrecisionError: rounding in this dtype could spoil the third digit of X.
+    """
+    A = as_array(A, "A", ("n", "n"))
+    return accurate(*_solve_transposed(A, as_array(Q, "Q", A.shape)), lambda: UNSTABLE_MATRIX)
+
+
+@compiled
+def _solve_transposed(A: Square, Q: Square) -> tuple[Square, Error]:
+    A, Q = cast((A, Q), float_dtype((A, Q)))
+    return lyapunov_with_error(A.T, Q)
+
+
+def lyapunov_with_error(F: Square, Q: Square) -> tuple[Square, Error]:
+    """`lyapunov`, refined once, and an estimate of its relative error."""
+    units = balanced_units(F, jnp.zeros_like(F[0]), jnp.abs(jnp.diag(Q)))
+    F, Q = F * units[None] / units[:, None], Q * jnp.outer(units, units)
+    live = lyapunov(F, Q)
+    P, F, Q = jax.lax.stop_gradient((live, F, Q))
+
+    def residual(P: Square) -> Square:
+        return product(F.T, P, F) + Q - P
+
+    correction = lyapunov(F, residual(P))
+    P += correction
+    forcing, _ = rounding_forcing(P, Q, F**2, residual(P))
+    error = share_of(accumulated(F, forcing), P, Q)
+    return (live + correction) / jnp.outer(units, units), error
+
+
+def impulse_response(F: Array, B: Array, length: int) -> Float[Array, "length n m"]:
+    """`B, F B, F^2 B, ...`."""
+    return jax.lax.scan(lambda G, _: (F @ G, G), B, length=length)[1]
 
 
 def most_doublings(dtype: jnp.dtype) -> int:
@@ -15,26 +67,31 @@ def most_doublings(dtype: jnp.dtype) -> int:
     return int(jnp.finfo(dtype).nmant) - 1
 
 
-def _sum_powers(F: Square, Q: Square) -> tuple[Square, Bool[Array, ""]]:
-    """Smith's doubling for `sum_k F'^k Q F^k`, and whether the powers died out."""
-    vanished = jnp.finfo(F.dtype).eps ** 2
+def _sum_powers(F: Square, Q: Square, negligible: Any) -> tuple[Square, Bool[Array, ""]]:
+    """Smith's doubling for `sum_k F'^k Q F^k`, and whether the powers' squared norm fell."""
 
     def unfinished(carry: tuple[Array, Square, Square]) -> Bool[Array, ""]:
         count, power, _ = carry
-        return (count < most_doublings(F.dtype)) & (jnp.max(jnp.abs(power)) > vanished)
+        return (count < most_doublings(F.dtype)) & in_any_run(jnp.sum(power**2) > negligible)
 
     def double(carry: tuple[Array, Square, Square]) -> tuple[Array, Square, Square]:
         count, power, total = carry
-        return count + 1, power @ power, total + power.T @ total @ power
+        return count + 1, product(power, power), total + product(power.T, total, power)
 
     _, power, total = jax.lax.while_loop(unfinished, double, (jnp.int32(0), F, Q))
-    return total, jnp.all(jnp.abs(power) <= vanished)
+    return total, jnp.sum(power**2) <= negligible
 
 
 def is_stable(F: Square) -> Bool[Array, ""]:
     """Whether every eigenvalue is inside the unit circle by more than rounding."""
     F = jax.lax.stop_gradient(F)
-    return _sum_powers(F, F)[1]
+    return _sum_powers(F, F, 0.01)[1]
+
+
+def accumulated(F: Square, forcing: Float[Array, " n"]) -> Square:
+    """`lyapunov(F, diag(forcing))` to one digit, for a balanced F."""
+    total, stable = _sum_powers(F, jnp.diag(forcing), 0.1)
+    return nan_unless(stable, total)
 
 
 def lyapunov(F: Square, Q: Square) -> Square:
@@ -42,11 +99,12 @@ def lyapunov(F: Square, Q: Square) -> Square:
 
     @precise
     def solve(F: Square, Q: Square) -> Square:
-        total, stable = _sum_powers(F, Q)
+        # Far below rounding, since a small entry may still matter in the units of its state.
+        total, stable = _sum_powers(F, Q, jnp.finfo(F.dtype).eps ** 4)
         return nan_unless(stable, total)
 
     return jax.lax.custom_linear_solve(
-        precise(lambda P: P - F.T @ P @ F),
+        precise(lambda P: P - product(F.T, P, F)),
         Q,
         solve=lambda _, Q: solve(F, Q),
         transpose_solve=lambda _, Q: solve(F.T, Q),

@@ -1,25 +1,67 @@
 """The discrete algebraic Riccati equation."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxctrl.base.checks import as_array
-from jaxctrl.base.errors import InputError, StabilityError, checked, is_violated, nan_unless
+from jaxctrl.base.checks import as_array, as_symmetric
+from jaxctrl.base.errors import nan_unless
 from jaxctrl.base.numerics import ratio, symmetric
-from jaxctrl.base.tracing import cast, compiled, float_dtype, precise, settled
-from jaxctrl.linalg.lyapunov import Square, is_stable, lyapunov, most_doublings
+from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, precise, settled
+from jaxctrl.linalg.accuracy import TOLERANCE, Error, accurate, rounding_forcing, share_of
+from jaxctrl.linalg.balance import balanced_units
+from jaxctrl.linalg.dense import Square, diagonal, inverse, product, solve
+from jaxctrl.linalg.lyapunov import accumulated, is_stable, lyapunov, most_doublings
 
-_MOST_REFINEMENTS = 5
+Gain = Float[Array, "m n"]
 
-NO_STABILISING_GAIN = (
-    "No stabilising solution of the Riccati equation was found. Either (A, B) is not "
-    "stabilisable, or Q ignores a mode on the unit circle, or the problem is too badly "
-    "conditioned for this dtype. Check that the inputs reach every unstable mode and that Q "
-    "weighs it; in float32, try jax.config.update('jax_enable_x64', True)."
-)
+_MOST_ROUNDS = 6
+
+
+class Riccati(NamedTuple):
+    """`P = A'PA - (A'PB + S) (R + B'PB)^-1 (B'PA + S') + Q`, for checked arrays of one dtype."""
+
+    A: Square
+    B: Float[Array, "n m"]
+    Q: Square
+    R: Float[Array, "m m"]
+    S: Float[Array, "n m"]
+
+    def curvature(self, P: Square) -> Float[Array, "m m"]:
+        """`R + B'PB`, the price of departing from the best action for one step."""
+        return self.R + product(self.B.T, P, self.B)
+
+    def gain(self, P: Square) -> Gain:
+        """The best `u = -K x` when the next state costs P."""
+        return solve(self.curvature(P), product(self.B.T, P, self.A) + self.S.T)
+
+    def closed(self, K: Gain) -> Square:
+        return self.A - product(self.B, K)
+
+    def stage(self, K: Gain) -> Square:
+        """The cost of one step under K."""
+        return symmetric(self.Q + product(product(K.T, self.R) - 2 * self.S, K))
+
+    def step(self, P: Square, K: Gain) -> Square:
+        """The cost to go one step earlier, under K."""
+        F = self.closed(K)
+        return symmetric(product(F.T, P, F)) + self.stage(K)
+
+    def explain(self) -> str:
+        """Why there is no stabilising solution."""
+        if not is_stabilisable(self.A, self.B):
+            return (
+                "(A, B) is not stabilisable: the inputs do not reach a mode that is on or outside "
+                "the unit circle. Add an input that does, or remove the mode."
+            )
+        return (
+            "The Riccati equation has no stabilising solution for these weights. Either Q ignores "
+            "a mode on the unit circle, or Q or R is too indefinite, or R is singular and makes it "
+            "free to leave a mode there."
+        )
 
 
 @settled
@@ -28,98 +70,163 @@ def solve_dare(A: Any, B: Any, Q: Any, R: Any, S: Any = None) -> Square:
 
         P = A'PA - (A'PB + S) (R + B'PB)^-1 (B'PA + S') + Q
 
-    The arguments mean what they do in SciPy. Derivatives are implicit, to any order.
+    The arguments mean what they do in SciPy. A and R may be singular, and Q and R indefinite.
+    Derivatives are implicit, to any order.
+
+    A singular R can put a pole of the optimal loop exactly on the unit circle. P is then the limit
+    of the stabilising solutions, good to half the digits, and has no derivative.
 
     Raises:
         StabilityError: there is no such solution. Under a transformation P is NaN instead.
+        PrecisionError: rounding in this dtype could spoil the third digit of P.
     """
     A = as_array(A, "A", ("n", "n"))
     B = as_array(B, "B", (len(A), "m"))
     n, m = B.shape
-    Q, R = as_array(Q, "Q", (n, n)), as_array(R, "R", (m, m))
-    S = jnp.zeros_like(B) if S is None else as_array(S, "S", (n, m))
-    P, solved, is_symmetric = _solve_and_check(A, B, Q, R, S)
-    for name, ok in zip("QR", is_symmetric, strict=True):
-        if is_violated(ok):
-            raise InputError(f"{name} must be symmetric. Pass ({name} + {name}.T) / 2.")
-    return checked(P, solved, StabilityError(NO_STABILISING_GAIN))
+    Q, R = as_symmetric(Q, "Q", (n, n)), as_symmetric(R, "R", (m, m))
+    given = A, B, Q, R, None if S is None else as_array(S, "S", (n, m))
+    return accurate(*_solve(*given), lambda: _problem(*given).explain())
+
+
+def _problem(*given: Any) -> Riccati:
+    A, B, Q, R, S = cast(given, float_dtype(given))
+    return Riccati(A, B, symmetric(Q), symmetric(R), jnp.zeros_like(B) if S is None else S)
 
 
 @compiled
-def _solve_and_check(*problem: Array) -> tuple[Square, Array, list[Array]]:
-    A, B, Q, R, S = cast(problem, float_dtype(problem))
-    P = stabilising_solution(A, B, symmetric(Q), symmetric(R), S)
-    is_symmetric = [
-        jnp.max(jnp.abs(X - X.T)) <= jnp.finfo(X.dtype).eps ** 0.5 * jnp.max(jnp.abs(X))
-        for X in problem[2:4]
-    ]
-    return P, jnp.isfinite(P).all(), is_symmetric
+def _solve(*given: Array | None) -> tuple[Square, Error]:
+    return stabilising_solution(_problem(*given), True)
 
 
-def riccati_step(
-    P: Square, A: Square, B: Array, Q: Square, R: Array, S: Array
-) -> tuple[Square, Float[Array, "m n"]]:
-    """One step back in time from the cost to go P: the earlier cost to go, and its gain."""
-    K = jnp.linalg.solve(R + B.T @ P @ B, B.T @ P @ A + S.T)
-    return _step_under_gain(K, P, A, B, Q, R, S), K
+@compiled
+def is_stabilisable(A: Square, B: Array) -> Bool[Array, ""]:
+    """Whether some gain stabilises the pair, as far as this dtype can tell."""
+    reach = jnp.max(jnp.abs(B), axis=0, keepdims=True)
+    A, B, Q, R, S = _problem(A, ratio(B, reach), 0 * A, jnp.eye(B.shape[1], dtype=B.dtype), None)
+    units = balanced_units(A, jnp.sum(B**2, axis=1), Q[0])
+    return stabilising_solution(Riccati(A, B, jnp.diag(units**-2), R, S))[1] < 1
 
 
-def _step_under_gain(
-    K: Array, P: Square, A: Square, B: Array, Q: Square, R: Array, S: Array
-) -> Square:
-    F = A - B @ K
-    return symmetric(F.T @ P @ F + Q + K.T @ R @ K - 2 * S @ K)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def stabilising_solution(problem: Riccati, or_limit: bool = False) -> tuple[Square, Error]:
+    """P and an estimate of its relative error. Both are NaN where there is no solution.
 
-
-@jax.custom_jvp
-def stabilising_solution(A: Square, B: Array, Q: Square, R: Array, S: Array) -> Square:
-    """`solve_dare` for checked arrays of one dtype. NaN where there is no solution."""
-    eps = jnp.finfo(A.dtype).eps
-
-    def unfinished(carry: tuple[Array, Square, Array]) -> Bool[Array, ""]:
-        count, _, change = carry
-        return (count < _MOST_REFINEMENTS) & (change > eps**0.5)
-
-    def refine(carry: tuple[Array, Square, Array]) -> tuple[Array, Square, Array]:
-        count, P, _ = carry
-        stepped, K = riccati_step(P, A, B, Q, R, S)
-        correction = _double(A - B @ K, B @ jnp.linalg.solve(R + B.T @ P @ B, B.T), stepped - P)
-        size = jnp.maximum(jnp.max(jnp.abs(P + correction)), eps * nudge)
-        return count + 1, P + correction, ratio(jnp.max(jnp.abs(correction)), size)
-
-    # From a positive definite start the recursion finds the stabilising root, whatever Q's rank.
-    scale = jnp.max(jnp.abs(Q))
-    nudge = eps**0.5 * jnp.where(scale > 0, scale, ratio(jnp.max(jnp.abs(R)), jnp.sum(B**2)))
-    guess = Q + nudge * jnp.eye(len(A), dtype=A.dtype)
-    start = jnp.int32(0), guess, jnp.ones((), A.dtype)
-    _, P, change = jax.lax.while_loop(unfinished, refine, start)
-    _, K = riccati_step(P, A, B, Q, R, S)
-    return nan_unless(is_stable(A - B @ K) & (change <= eps**0.375), P)
+    `or_limit` allows the pole on the unit circle that `solve_dare` describes.
+    """
+    A, B, Q, R, S = problem
+    seen = jnp.abs(diagonal(Q))
+    price = jnp.abs(diagonal(R)) + jnp.sum(B**2 * seen[:, None], axis=0)
+    units = balanced_units(A, jnp.sum(ratio(B**2, price[None]), axis=1), seen)
+    column, both = units[:, None], jnp.outer(units, units)
+    P, error = _search(
+        Riccati(A * column.T / column, B / column, Q * both, R, S * column), or_limit
+    )
+    return nan_unless(~jnp.isnan(error), P / both), error
 
 
 @stabilising_solution.defjvp
 @precise
-def _(problem: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Square, Square]:
-    A, B, *_ = problem
-    P = stabilising_solution(*problem)
-    _, K = riccati_step(P, *problem)
+def _(
+    or_limit: bool, primals: tuple[Riccati], tangents: tuple[Riccati]
+) -> tuple[tuple[Square, Error], Any]:
+    (problem,) = primals
+    P, error = stabilising_solution(problem, or_limit)
+    K = problem.gain(P)
     # The gain is optimal, so its own change has no first-order effect.
-    _, forcing = jax.jvp(lambda *problem: _step_under_gain(K, P, *problem), problem, tangents)
-    return P, lyapunov(A - B @ K, forcing)
+    _, forcing = jax.jvp(lambda problem: problem.step(P, K), primals, tangents)
+    return (P, error), (lyapunov(problem.closed(K), forcing), jnp.zeros_like(error))
 
 
-def _double(F: Square, G: Square, H: Square) -> Square:
-    """The structure-preserving doubling algorithm for `X = F' X (I + G X)^-1 F + H`."""
-    identity = jnp.eye(len(F), dtype=F.dtype)
+class _Search(NamedTuple):
+    rounds: Array
+    start: Square
+    restarts: Array
+    done: Array
+    best: Square
+    error: Error
+    stabilisable: Array
+    marginal: Square  # a root with a pole on the unit circle, or NaN
+
+
+def _search(problem: Riccati, or_limit: bool) -> tuple[Square, Error]:
+    """Run the recursion from Q to its limit, then again from there until rounding is all that is
+    left. Most problems take one round.
+
+    A round may break down, or reach a root that does not stabilise. The next then starts afresh
+    from a positive definite matrix, which leads to the stabilising root whatever Q's rank.
+    """
+    A, B, Q, R, _ = problem
+    eps, identity = jnp.finfo(A.dtype).eps, jnp.eye(len(A), dtype=A.dtype)
+    scale = jnp.max(jnp.abs(Q))
+    scale = jnp.where(scale > 0, scale, ratio(jnp.max(jnp.abs(R)), jnp.sum(B**2)))
+
+    singular = or_limit and ~jnp.all(8 * eps * jnp.abs(diagonal(inverse(R)) * diagonal(R)) < 1)
+
+    def improve(search: _Search) -> _Search:
+        P = _limit(problem, search.start)
+        K = problem.gain(P)
+        F = problem.closed(K)
+        forcing, misfit = rounding_forcing(P, Q, (A**2 + F**2) / 2, problem.step(P, K) - P)
+        bound = accumulated(F, forcing)
+        # A root on the unit circle looks stable by as much as it is wrong.
+        robust = is_stable(problem.closed(problem.gain(P - 3 * bound)))
+        error = nan_unless(robust, share_of(bound, P, Q))
+
+        failed = ~jnp.isfinite(error)
+        better = ~search.done & ~failed & ~(error >= search.error)
+        # Another round cannot help once the residual is rounding, unless it hides a slow mode.
+        is_root = misfit <= 4 * len(A) ** 0.5 * eps
+        done = (error <= eps**0.6) | is_root & (error <= TOLERANCE)
+        marginal = search.marginal
+        if or_limit:
+            wanted = singular & is_root & ~done & jnp.isnan(marginal[0, 0])
+            wanted &= is_stable(jnp.where(wanted, (1 - 2 * eps**0.5) * F, 0))
+            marginal = jnp.where(wanted, P, marginal)
+        nudge = scale * eps ** ((1 - search.restarts.astype(A.dtype)) / 4)
+        return _Search(
+            search.rounds + 1,
+            jnp.where(failed, Q + nudge * identity, P),
+            search.restarts + failed,
+            search.done | done,
+            jnp.where(better, P, search.best),
+            jnp.where(better, error, search.error),
+            search.stabilisable | jnp.isfinite(bound[0, 0]),
+            marginal,
+        )
+
+    # A problem that is already NaN must not hold up the rest of its batch.
+    spoilt = jnp.isnan(sum(jnp.sum(matrix) for matrix in problem))
+    zero, none = jnp.int32(0), jnp.full_like(Q, jnp.nan)
+    found = jax.lax.while_loop(
+        lambda search: (search.rounds < _MOST_ROUNDS) & in_any_run(~search.done),
+        improve,
+        _Search(zero, Q, zero, spoilt, none, none[0, 0], jnp.bool_(False), none),
+    )
+    is_limit = ~(found.error <= TOLERANCE) & found.stabilisable & jnp.isfinite(found.marginal[0, 0])
+    return jnp.where(is_limit, found.marginal, found.best), jnp.where(
+        is_limit, eps**0.5, found.error
+    )
+
+
+def _limit(problem: Riccati, start: Square) -> Square:
+    """Where the recursion leads from `start`, by the structure-preserving doubling algorithm.
+
+    The distance X from `start` solves `X = F' X (I + G X)^-1 F + H`.
+    """
+    (A, B, _, _, S), dtype = problem, start.dtype
+    softness = inverse(problem.curvature(start))
+    K, G = product(softness, product(B.T, start, A) + S.T), product(B, softness, B.T)
+    identity, negligible = jnp.eye(len(start), dtype=dtype), jnp.finfo(dtype).eps
 
     def unfinished(carry: tuple[Array, ...]) -> Bool[Array, ""]:
         count, F, _, _ = carry
-        return (count < most_doublings(F.dtype)) & (jnp.max(jnp.abs(F)) > jnp.finfo(F.dtype).eps)
+        return (count < most_doublings(dtype)) & in_any_run(jnp.sum(F**2) > negligible)
 
     def double(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         count, F, G, H = carry
-        solved_F, solved_G = jnp.hsplit(jnp.linalg.solve(identity + G @ H, jnp.hstack([F, G])), 2)
-        G, H = symmetric(G + F @ solved_G @ F.T), symmetric(H + F.T @ H @ solved_F)
-        return count + 1, F @ solved_F, G, H
+        W = inverse(identity + product(G, H))
+        solved = product(W, F)
+        return count + 1, product(F, solved), G + product(F, W, G, F.T), H + product(F.T, H, solved)
 
-    return jax.lax.while_loop(unfinished, double, (jnp.int32(0), F, G, H))[3]
+    first = jnp.int32(0), problem.closed(K), G, problem.step(start, K) - start
+    return start + symmetric(jax.lax.while_loop(unfinished, double, first)[3])

@@ -6,10 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxctrl.base.checks import as_array, as_positive, with_shape
-from jaxctrl.base.errors import InputError, checked
+from jaxctrl.base.checks import as_array, as_box, as_positive, with_shape
+from jaxctrl.base.errors import InputError
 from jaxctrl.base.numerics import symmetric, times
-from jaxctrl.core.cost import Cost, Scalar, shortest
+from jaxctrl.base.schedules import at_step, covered_steps
+from jaxctrl.core.cost import Cost, Scalar
 from jaxctrl.core.disturbance import per_channel
 from jaxctrl.core.system import Action, State, Time
 
@@ -38,11 +39,11 @@ class QuadraticCost(Cost):
         self.reference = _as_reference(reference, n)
 
     def __call__(self, x: State, u: Action, t: Time) -> Scalar:
-        Q = with_shape(_at(self.Q, 2, t), "Q", x.shape * 2)
-        R = with_shape(_at(self.R, 2, t), "R", u.shape * 2)
+        Q = with_shape(at_step(self.Q, 2, t), "Q", x.shape * 2)
+        R = with_shape(at_step(self.R, 2, t), "R", u.shape * 2)
         e = _error(x, self.reference, t)
         stage = e @ times(Q, e) + u @ times(R, u)
-        return stage if self.S is None else stage + 2 * e @ _at(self.S, 2, t) @ u
+        return stage if self.S is None else stage + 2 * e @ at_step(self.S, 2, t) @ u
 
     def at_end(self, x: State, t: Time) -> Scalar:
         if self.terminal is None:
@@ -52,18 +53,22 @@ class QuadraticCost(Cost):
 
     @property
     def steps(self) -> int | None:
-        weights = (_length(weight, 2) for weight in (self.Q, self.R, self.S))
-        return shortest([*weights, _length(self.reference, 1)])
+        return covered_steps((self.Q, 2), (self.R, 2), (self.S, 2), (self.reference, 1))
 
     @property
     def has_target(self) -> bool:
         return self.reference is not None
 
-    def quadratic_weights(self) -> Float[Array, "n+m n+m"]:
+    def quadratic_weights(self, t: Time | None = None) -> Float[Array, "n+m n+m"]:
         S = jnp.zeros((self.Q.shape[-1], self.R.shape[-1]), self.Q.dtype)
         weights = self.Q, self.R, S if self.S is None else self.S
+        if t is not None:
+            weights = (at_step(weight, 2, t) for weight in weights)
         Q, R, S = (weight.mean(axis=0) if weight.ndim == 3 else weight for weight in weights)
         return symmetric(jnp.block([[Q, S], [S.T, R]]))
+
+    def stand_in(self, n: int, m: int) -> Cost:
+        return self
 
 
 class _SeparableCost(Cost):
@@ -76,6 +81,9 @@ class _SeparableCost(Cost):
     @abc.abstractmethod
     def _penalty(self, error: Array) -> Array: ...
 
+    def _as_quadratic(self, weight: Array) -> Array:
+        return weight
+
     def __call__(self, x: State, u: Action, t: Time) -> Scalar:
         error = _error(x, self.reference, t)
         on_state = per_channel(self.state_weight, "state_weight", x) @ self._penalty(error)
@@ -83,11 +91,18 @@ class _SeparableCost(Cost):
 
     @property
     def steps(self) -> int | None:
-        return _length(self.reference, 1)
+        return covered_steps((self.reference, 1))
 
     @property
     def has_target(self) -> bool:
         return self.reference is not None
+
+    def stand_in(self, n: int, m: int) -> Cost:
+        pairs = (self.state_weight, n), (self.action_weight, m)
+        Q, R = (
+            jnp.diag(jnp.broadcast_to(self._as_quadratic(weight), size)) for weight, size in pairs
+        )
+        return QuadraticCost(Q, R, reference=self.reference)
 
 
 class L1Cost(_SeparableCost):
@@ -103,6 +118,9 @@ class L1Cost(_SeparableCost):
 
     def _penalty(self, error: Array) -> Array:
         return error * jnp.sign(error)  # unlike `abs`, its slope at zero is zero
+
+    def _as_quadratic(self, weight: Array) -> Array:
+        return weight**2  # so that it follows a change of units
 
 
 class HuberCost(_SeparableCost):
@@ -132,7 +150,7 @@ class SoftBounds(Cost):
     """`weight` times the squared distance by which the state and the action leave their boxes.
 
     `state` and `action` are pairs (low, high). A bound is one number, or one for each coordinate,
-    and may be infinite.
+    and may be infinite or None.
     """
 
     state: tuple[Array, Array] | None
@@ -142,7 +160,7 @@ class SoftBounds(Cost):
     def __init__(self, *, state: Any = None, action: Any = None, weight: Any = 1.0):
         if state is None and action is None:
             raise InputError("SoftBounds needs state=(low, high), action=(low, high) or both.")
-        self.state, self.action = _as_box(state, "state"), _as_box(action, "action")
+        self.state, self.action = as_box(state, "state"), as_box(action, "action")
         self.weight = as_positive(weight, "weight", or_zero=True)
 
     def __call__(self, x: State, u: Action, t: Time) -> Scalar:
@@ -166,23 +184,7 @@ def _as_reference(reference: Any, n: int | str) -> Array | None:
     return None if reference is None else as_array(reference, "reference", (n,), ("T", n))
 
 
-def _as_box(box: Any, name: str) -> tuple[Array, Array] | None:
-    if box is None:
-        return None
-    if not hasattr(box, "__len__") or len(box) != 2:
-        raise InputError(f"{name} must be a pair (low, high).")
-    low = as_array(box[0], f"{name}'s low", (), ("size",), finite=False)
-    high = as_array(box[1], f"{name}'s high", (), low.shape or ("size",), finite=False)
-    return checked((low, high), low <= high, InputError(f"{name} has a low above its high."))
-
-
-def _length(array: Array | None, rank: int) -> int | None:
-    return None if array is None or array.ndim == rank else len(array)
-
-
-def _at(array: Array, rank: int, t: Time) -> Array:
-    return array if array.ndim == rank else array[jnp.minimum(t, len(array) - 1)]
-
-
 def _error(x: State, reference: Array | None, t: Time) -> State:
-    return x if reference is None else x - with_shape(_at(reference, 1, t), "reference", x.shape)
+    return (
+        x if reference is None else x - with_shape(at_step(reference, 1, t), "reference", x.shape)
+    )

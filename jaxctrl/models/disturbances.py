@@ -34,7 +34,7 @@ class _White(Disturbance):
     def _draw(self, key: PRNGKeyArray, zero: Signal) -> Signal: ...
 
     def init(self, key: PRNGKeyArray | None, zero: Signal) -> PRNGKeyArray:
-        return required_key(key, self)
+        return required_key(key, type(self).__name__)
 
     def step(self, state: Any, zero: Signal, x: State, u: Action, t: Time) -> tuple[Signal, PyTree]:
         return self._draw(jax.random.fold_in(state, t), zero), state
@@ -102,7 +102,7 @@ class _Filtered(Disturbance):
     noise: Gaussian
 
     def init(self, key: PRNGKeyArray | None, zero: Signal) -> PyTree:
-        return required_key(key, self), jnp.tile(zero, (len(self.coefficients), 1))
+        return required_key(key, type(self).__name__), jnp.tile(zero, (len(self.coefficients), 1))
 
     def step(self, state: Any, zero: Signal, x: State, u: Action, t: Time) -> tuple[Signal, PyTree]:
         key, past = state

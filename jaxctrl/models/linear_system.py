@@ -1,4 +1,4 @@
-"""The linear time-invariant plant."""
+"""The linear plant."""
 
 from typing import Any
 
@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxctrl.base.checks import as_array, as_positive
+from jaxctrl.base.checks import as_array, as_count, as_positive
 from jaxctrl.base.errors import InputError, is_traced
 from jaxctrl.base.numerics import times
+from jaxctrl.base.schedules import at_step, covered_steps
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
-from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
+from jaxctrl.core.system import Action, Observation, Observes, State, System, Time, wrong_system
 
 
 class LinearSystem(System):
@@ -21,32 +22,39 @@ class LinearSystem(System):
     Without C the state is seen, and `.C` is the identity. With C alone the output is seen before
     acting, and `.D` is zero. With a D that is not zero, or is traced, the output is seen after
     acting. `dt` records the sample time; to discretise a model, use `from_continuous`.
+
+    Each matrix may have a leading time axis. Without B the plant has no inputs.
     """
 
-    A: Float[Array, "n n"]
-    B: Float[Array, "n m"]
-    C: Float[Array, "p n"]
-    D: Float[Array, "p m"]
+    A: Float[Array, "*T n n"]
+    B: Float[Array, "*T n m"]
+    C: Float[Array, "*T p n"]
+    D: Float[Array, "*T p m"]
     dt: float | Float[Array, ""] | None
     _observes: Observes = eqx.field(static=True)
 
-    def __init__(self, A: Any, B: Any, C: Any = None, D: Any = None, dt: Any = None):
+    def __init__(self, A: Any, B: Any = None, C: Any = None, D: Any = None, dt: Any = None):
         self.A, self.B, self.C, self.D = _matrices(A, B, C, D)
         if D is not None and (is_traced(D) or np.any(D)):
             self._observes = "late output"
         else:
             self._observes = "state" if C is None else "output"
+        if isinstance(dt, int | float) and dt == 0:
+            raise InputError(
+                "dt is 0, which marks a continuous model. Discretise it with "
+                "LinearSystem.from_continuous(A, B, dt=sample_time)."
+            )
         checked_dt = None if dt is None else as_positive(dt, "dt")
         # A NumPy scalar keeps every digit, and is data to `jit`, so a new value reuses the code.
         self.dt = checked_dt if dt is None or is_traced(dt) else np.float64(dt)
 
     @classmethod
     def from_continuous(
-        cls, A: Any, B: Any, C: Any = None, D: Any = None, *, dt: Any
+        cls, A: Any, B: Any = None, C: Any = None, D: Any = None, *, dt: Any
     ) -> "LinearSystem":
         """Discretise `dx/dt = A x + B u` exactly, for an action held over each step of `dt`."""
         A, B, _, _ = _matrices(A, B, C, D)
-        return cls(*_zero_order_hold(A, B, as_positive(dt, "dt")), C, D, dt)
+        return cls(*_discretise(A, B, as_positive(dt, "dt")), C, D, dt)
 
     @property
     def state_dim(self) -> int:
@@ -64,40 +72,72 @@ class LinearSystem(System):
     def observes(self) -> Observes:
         return self._observes
 
+    @property
+    def steps(self) -> int | None:
+        return covered_steps((self.A, 2), (self.B, 2), (self.C, 2), (self.D, 2))
+
+    def at(self, t: Time) -> "LinearSystem":
+        """The plant with step t's matrices."""
+        return jax.tree.map(lambda leaf: at_step(leaf, 2, t) if leaf.ndim else leaf, self)
+
     def predict(self, x: State, u: Action) -> State:
         """The next state without disturbance."""
         return times(self.A, x) + times(self.B, u)
 
     def step(self, x: State, u: Action, w: State, t: Time) -> State:
-        return self.predict(x, u) + w
+        return self.at(t).predict(x, u) + w
 
     def observe(self, x: State, u: Action | None, t: Time) -> Observation:
         if self.observes == "state":
             return x
-        return self.C @ x if u is None else self.C @ x + self.D @ u
+        now = self.at(t)
+        return times(now.C, x) if u is None else times(now.C, x) + times(now.D, u)
 
 
 def as_linear_system(system: Any) -> LinearSystem:
     """Refuse any other kind of model."""
     if not isinstance(system, LinearSystem):
-        raise InputError(f"system must be a LinearSystem, but is a {type(system).__name__}.")
+        raise wrong_system(system, "LinearSystem")
+    return system
+
+
+def as_time_invariant(system: Any) -> LinearSystem:
+    """Refuse a model whose matrices vary in time too."""
+    if as_linear_system(system).steps is not None:
+        raise InputError(
+            "system varies in time, but this needs constant matrices. Pass system.at(t). For a "
+            "batch of plants, use jax.vmap."
+        )
     return system
 
 
 @settled
 def _matrices(A: Any, B: Any, C: Any, D: Any) -> tuple[Array, Array, Array, Array]:
-    A = as_array(A, "A", ("n", "n"))
-    B = as_array(B, "B", (len(A), "m"))
-    n, m = B.shape
-    if n == 0 or m == 0:
-        raise InputError(f"B has shape {B.shape}, but a plant needs a state and an action.")
-    C = as_array(np.eye(n, dtype=np.float32) if C is None else C, "C", ("p", n))
-    D = as_array(np.zeros((len(C), m), np.float32) if D is None else D, "D", (len(C), m))
+    def matrix(value: Any, name: str, default: Any, *shape: int | str) -> Array:
+        value = np.float32(default) if value is None else value
+        return as_array(value, name, shape, ("T", *shape))
+
+    if hasattr(A, "dt"):
+        raise wrong_system(A, "LinearSystem built from matrices")
+    A = matrix(A, "A", np.nan, "n", "n")
+    n = as_count(A.shape[-1], "The number of states", least=1)
+    B, C = matrix(B, "B", np.zeros((n, 0)), n, "m"), matrix(C, "C", np.eye(n), "p", n)
+    shape = C.shape[-2], B.shape[-1]
+    D = matrix(D, "D", np.zeros(shape), *shape)
     return cast((A, B, C, D), float_dtype((A, B, C, D)))
 
 
 @settled
 @compiled
+def _discretise(A: Array, B: Array, dt: Array) -> tuple[Array, Array]:
+    steps = covered_steps((A, 2), (B, 2))
+    if steps is None:
+        return _zero_order_hold(A, B, dt)
+    return jax.lax.map(
+        lambda t: _zero_order_hold(at_step(A, 2, t), at_step(B, 2, t), dt), jnp.arange(steps)
+    )
+
+
 def _zero_order_hold(A: Array, B: Array, dt: Array) -> tuple[Array, Array]:
     n, m = B.shape
     # The result is linear in B, whose units would otherwise cost the exponential its accuracy.

@@ -17,10 +17,12 @@ from jaxtyping import Array, Float, Int
 from jaxctrl.base.errors import is_traced
 from jaxctrl.base.numerics import times
 from jaxctrl.base.tracing import compiled, settled
-from jaxctrl.controllers.linear import Gain
-from jaxctrl.controllers.lqr import QuadraticModel
 from jaxctrl.controllers.online.features import Features, History, Policy
+from jaxctrl.controllers.quadratic import QuadraticModel
 from jaxctrl.core.system import Action, State
+from jaxctrl.linalg.dense import solve
+from jaxctrl.linalg.lyapunov import impulse_response
+from jaxctrl.linalg.riccati import Gain
 from jaxctrl.models.linear_system import LinearSystem
 
 # The share of any input's impulse response that an automatic truncation may leave out.
@@ -155,7 +157,7 @@ class Truncated(Counterfactual):
 @compiled
 def exact(system: LinearSystem, K: Gain, history: History) -> Exact:
     F = system.A - system.B @ K
-    steady = jnp.linalg.solve(jnp.eye(len(F), dtype=F.dtype) - F, system.B)
+    steady = solve(jnp.eye(len(F), dtype=F.dtype) - F, system.B)
     return Exact(history, K, F, system.B, steady)
 
 
@@ -165,14 +167,10 @@ def truncated(
     system: LinearSystem, K: Gain, history: History, horizon: int, expires: bool
 ) -> Truncated:
     F = system.A - system.B @ K
-    responses = _impulse_response(F, system.B, horizon)[::-1].mT
+    responses = impulse_response(F, system.B, horizon)[::-1].mT
     responses = jnp.pad(responses, ((0, 1), (0, 0), (0, 0)))  # the present action has none yet
     expiry = jnp.linalg.matrix_power(F, horizon) if expires else None
     return Truncated(history, K, F, jnp.concatenate([responses, responses]), expiry)
-
-
-def _impulse_response(F: Array, B: Array, length: int) -> Float[Array, "length n m"]:
-    return jax.lax.scan(lambda G, _: (F @ G, G), B, length=length)[1]
 
 
 def cheapest(system: LinearSystem, model: QuadraticModel, history: History) -> Counterfactual:
@@ -194,7 +192,7 @@ def cheapest(system: LinearSystem, model: QuadraticModel, history: History) -> C
 @compiled
 def _tails(system: LinearSystem, model: QuadraticModel, length: int) -> Float[Array, " length"]:
     """For each horizon, the largest share of an input's summed response that lies beyond it."""
-    responses = _impulse_response(system.A - system.B @ model.K, system.B, length)
+    responses = impulse_response(system.A - system.B @ model.K, system.B, length)
     # The root of the cost to go is a norm that feels every later step, even beyond `length`.
     sizes = jnp.sqrt(jnp.abs(jnp.einsum("jia,ik,jka->ja", responses, model.P, responses)))
     beyond = jnp.cumsum(sizes[::-1], axis=0)[::-1]

@@ -11,7 +11,6 @@ from jaxctrl.base.errors import InputError
 from jaxctrl.base.numerics import times
 from jaxctrl.controllers.disturbance_action import DisturbanceActionController
 from jaxctrl.controllers.linear import StateFeedback
-from jaxctrl.controllers.lqr import quadratic_model
 from jaxctrl.controllers.online.counterfactual import (
     Counterfactual,
     Past,
@@ -23,6 +22,8 @@ from jaxctrl.controllers.online.descent import OptaxLearner
 from jaxctrl.controllers.online.features import History, recover_disturbance
 from jaxctrl.controllers.online.learner import IdealCost, Learner
 from jaxctrl.controllers.online.newton import NewtonLearner, newton_learner
+from jaxctrl.controllers.online.nominal import Nominal, nominal_run
+from jaxctrl.controllers.quadratic import quadratic_model
 from jaxctrl.core.controller import Feedback
 from jaxctrl.core.cost import AdversarialCost, Cost, as_cost
 from jaxctrl.core.system import Action, State, Time
@@ -52,8 +53,9 @@ class GPC(StateFeedback):
             unit weights if not.
         optimizer: an optax transformation, which receives the raw gradient, or a `Learner`. The
             default is a Newton method that needs no tuning.
-        offset: whether to learn a constant action, which tracking a set point needs. By default it
-            does with the default optimiser, or if the cost has a reference or bounds.
+        offset: whether to feed the cost's reference forward and learn a constant action on top,
+            which tracking needs. By default it does with the default optimiser, or if the cost
+            has a reference or bounds.
         horizon: start the ideal cost's state from zero this many steps ago; the paper takes
             `memory + 1`. By default it covers the closed loop's decay, however slow.
 
@@ -66,6 +68,7 @@ class GPC(StateFeedback):
     cost: Cost | None
     counterfactual: Counterfactual
     learner: Learner
+    nominal: Nominal | None
 
     def __init__(
         self,
@@ -88,6 +91,7 @@ class GPC(StateFeedback):
         if offset is None:
             offset = optimizer is None or (self.cost is not None and self.cost.has_target)
         history = History(system.state_dim, as_count(memory, "memory", least=1), bool(offset))
+        self.nominal = nominal_run(system, self.cost) if offset and self.cost is not None else None
 
         if horizon is not None:
             horizon = as_count(horizon, "horizon", least=1)
@@ -98,7 +102,7 @@ class GPC(StateFeedback):
             self.counterfactual = cheapest(system, model, history)
 
         if optimizer is None:
-            self.learner = newton_learner(system, model, history, K_is_lqr=K is None)
+            self.learner = newton_learner(system, self.cost, model, history, K_is_lqr=K is None)
         elif isinstance(optimizer, Learner):
             self.learner = optimizer
         elif isinstance(optimizer, optax.GradientTransformation):
@@ -119,9 +123,11 @@ class GPC(StateFeedback):
         )
 
     def act(self, state: GPCState, observation: State, t: Time) -> tuple[Action, GPCState]:
-        return self.learner.policy(state.learned) @ state.past.features - times(
-            self.K, observation
-        ), state
+        learned = self.learner.policy(state.learned) @ state.past.features
+        if self.nominal is None:
+            return learned - times(self.K, observation), state
+        x, u = self.nominal.at(t)
+        return u + learned - times(self.K, observation - x), state
 
     def update(self, state: GPCState, feedback: Feedback) -> GPCState:
         cost = feedback.cost if feedback.revealed or self.cost is None else self.cost
@@ -129,15 +135,16 @@ class GPC(StateFeedback):
             raise InputError("This GPC was built without a cost, so each step must reveal one.")
         # A learner that is blind to scale would take rounding error for a signal.
         w = recover_disturbance(self.system, feedback, isinstance(self.learner, NewtonLearner))
-        loss = IdealCost(
-            self.counterfactual, self.counterfactual.opened(state.past), cost, feedback.t
-        )
+        nominal = None if self.nominal is None else self.nominal.at(feedback.t)
+        opened = self.counterfactual.opened(state.past)
+        loss = IdealCost(self.counterfactual, opened, cost, feedback.t, nominal)
         past = self.counterfactual.advance(loss.past, w)
         return GPCState(past, self.learner.update(state.learned, loss, past.features))
 
     def frozen(self, state: GPCState) -> DisturbanceActionController:
         """The policy that it plays in `state`, as a controller that no longer learns."""
         M, offset = self.counterfactual.history.blocks(self.learner.policy(state.learned))
+        offset = offset if self.nominal is None else self.nominal.offsets(self.K, offset)
         return DisturbanceActionController(self.system, self.K, M, offset)
 
 

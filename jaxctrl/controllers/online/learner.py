@@ -7,11 +7,11 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxctrl.controllers.online.counterfactual import Counterfactual, Past
 from jaxctrl.controllers.online.features import Features, Policy
-from jaxctrl.core.cost import Scalar
+from jaxctrl.core.cost import Cost, Scalar, beside
 from jaxctrl.core.system import Action, State, Time
 
 Point = tuple[State, Action]
@@ -22,8 +22,9 @@ class IdealCost(eqx.Module):
 
     counterfactual: Counterfactual
     past: Past
-    cost: Callable[[State, Action, Time], Scalar]
+    cost: Cost
     t: Time
+    nominal: Point | None = None  # what points are measured from
 
     def __call__(self, policy: Policy) -> Scalar:
         return self.at(self.point(policy))
@@ -31,12 +32,17 @@ class IdealCost(eqx.Module):
     def point(self, policy: Policy) -> Point:
         return self.counterfactual.point(self.past, policy)
 
-    def at(self, point: Point) -> Scalar:
-        return self.cost(*point, self.t)
+    def at(self, point: Point, move: Callable[[Array], Array] = lambda z: z) -> Scalar:
+        shifted = point if self.nominal is None else jax.tree.map(jnp.add, point, self.nominal)
+        return self.cost(move(shifted[0]), move(shifted[1]), self.t)
 
     def slope(self, point: Point) -> Point:
-        """The cost's gradient. A norm's is NaN at its minimum, where zero is a subgradient."""
-        return jax.tree.map(lambda g: jnp.where(jnp.isnan(g), 0, g), jax.grad(self.at)(point))
+        """The cost's gradient. At a kink that makes it NaN, the one just beside."""
+        gradient = jax.grad(self.at)(point)
+        if self.cost.quadratic_weights() is not None:
+            return gradient
+        nearby = jax.grad(lambda z: self.at(z, beside))(point)
+        return jax.tree.map(lambda g, near: jnp.where(jnp.isnan(g), near, g), gradient, nearby)
 
     def gradient(self, policy: Policy) -> Policy:
         """`jax.grad(self)(policy)`, taken in two stages so that it passes through `slope`."""

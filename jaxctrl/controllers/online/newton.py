@@ -19,13 +19,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxctrl.base.numerics import RunningSum, inverse_root, ratio
-from jaxctrl.base.tracing import compiled, in_any_run, settled
-from jaxctrl.controllers.linear import Gain
-from jaxctrl.controllers.lqr import QuadraticModel, Weights, lqr_gain, weigh_gain
+from jaxctrl.base.tracing import cast, compiled, in_any_run, settled
 from jaxctrl.controllers.online.features import Features, History, Policy
 from jaxctrl.controllers.online.learner import IdealCost, Learner
 from jaxctrl.controllers.online.secants import Secants, survey
-from jaxctrl.core.cost import Scalar
+from jaxctrl.controllers.quadratic import (
+    QuadraticModel,
+    Weights,
+    is_definite,
+    is_quadratic,
+    optimal_model,
+)
+from jaxctrl.core.cost import Cost, Scalar
+from jaxctrl.linalg.dense import inverse
+from jaxctrl.linalg.riccati import Gain
 from jaxctrl.models.linear_system import LinearSystem
 
 # A factorisation every d / 8 steps costs a multiple of d^2 a step.
@@ -163,17 +170,19 @@ class NewtonLearner(Learner):
 @settled
 @compiled
 def newton_learner(
-    system: LinearSystem, model: QuadraticModel, history: History, K_is_lqr: bool
+    system: LinearSystem, cost: Cost | None, model: QuadraticModel, history: History, K_is_lqr: bool
 ) -> NewtonLearner:
     """The default learner for a closed loop."""
-    best = model
+    best, weights = model, model.weights
+    # The gain's unit weights may be far from the cost's own, which the curvature has to follow.
+    stand_in = None if cost is None else cast(cost, weights.dtype).stand_in(*system.B.shape)
+    if stand_in is not None and not is_quadratic(cost):
+        weights, K_is_lqr = stand_in.quadratic_weights(), False
     if not K_is_lqr:
-        best = weigh_gain(system, model.weights, lqr_gain(system, model.weights))
+        best = optimal_model(system, weights)[0]
         # LQR has no gain if the weights ignore a mode on the unit circle. K then has to do.
-        found = jnp.isfinite(best.P).all()
+        found = is_definite(best.curvature)
         best = jax.tree.map(lambda best, given: jnp.where(found, best, given), best, model)
     gain_error = None if K_is_lqr else best.K - model.K
     interval = -(-history.size // _FEATURES_PER_STEP)
-    return NewtonLearner(
-        history, jnp.linalg.inv(best.curvature), best.weights, gain_error, interval
-    )
+    return NewtonLearner(history, inverse(best.curvature), best.weights, gain_error, interval)

@@ -11,10 +11,10 @@ from jaxtyping import Array, Float
 from jaxctrl.base.checks import as_count, as_positive
 from jaxctrl.base.errors import InputError, checked, is_traced
 from jaxctrl.base.tracing import settled
-from jaxctrl.controllers.lqr import quadratic_model
 from jaxctrl.controllers.online.descent import ProjectedDescent
 from jaxctrl.controllers.online.features import History, Policy
 from jaxctrl.controllers.online.gpc import GPC, known_cost
+from jaxctrl.controllers.quadratic import quadratic_model
 from jaxctrl.linalg.certificate import StrongStability, strong_stability
 from jaxctrl.linalg.projection import clip_singular_values
 from jaxctrl.models.linear_system import LinearSystem

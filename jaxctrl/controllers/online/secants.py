@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.numerics import inverse_root, ratio
-from jaxctrl.controllers.lqr import Weights
 from jaxctrl.controllers.online.features import Policy
 from jaxctrl.controllers.online.learner import IdealCost, Point
-from jaxctrl.core.cost import Scalar
+from jaxctrl.controllers.quadratic import Weights
+from jaxctrl.core.cost import Scalar, beside, least_slope
 
 # How far beyond the candidate a secant is believed. A cost may be straight up to a kink.
 _MOST_EXTRAPOLATION = 4
@@ -82,10 +82,9 @@ def _slopes(loss: IdealCost, points: Float[Array, "k n+m"]) -> tuple[Array, Arra
     A run rests exactly at the origin until it is disturbed, and `abs` claims a slope of one there.
     So the origin's slope is the least between those just to either side.
     """
-    size, dtype = points.shape[1], points.dtype
-    aside = 4 * jnp.finfo(dtype).tiny ** 0.5 * jnp.sqrt(jnp.arange(2, size + 2, dtype=dtype))[None]
+    aside = beside(jnp.zeros_like(points[0]))[None]
     slopes = jnp.hstack(jax.vmap(loss.slope)(_split(loss, jnp.vstack([points, aside, -aside]))))
-    least = jnp.clip(0, slopes[-2:].min(axis=0), slopes[-2:].max(axis=0))
+    least = least_slope(slopes[-2:])
     # A slope that is already zero is kept, and its derivative with it.
     resting = jnp.all(points == 0, axis=1, keepdims=True) & (slopes[:-2] != 0)
     return jnp.where(resting, least[None], slopes[:-2]), least

@@ -1,0 +1,143 @@
+"""H-infinity state feedback."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxctrl.base.checks import as_array, as_positive
+from jaxctrl.base.errors import InputError, StabilityError, checked, is_traced, nan_unless
+from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
+from jaxctrl.controllers.linear import LinearController
+from jaxctrl.controllers.quadratic import (
+    QuadraticModel,
+    is_definite,
+    is_quadratic,
+    quadratic_model,
+    riccati,
+)
+from jaxctrl.core.cost import Scalar, as_cost
+from jaxctrl.linalg.accuracy import TOLERANCE
+from jaxctrl.linalg.dense import Square, cholesky
+from jaxctrl.linalg.lyapunov import is_stable
+from jaxctrl.linalg.riccati import Gain, Riccati, stabilising_solution
+from jaxctrl.models.linear_system import LinearSystem
+
+# The gain is ill-conditioned at the least level, so the default design backs off by this factor.
+_BACK_OFF = 1.01
+# The search covers levels up to this multiple of its lower bound.
+_WIDEST = 2.0**24
+
+
+class HInfinityController(LinearController):
+    """`u = -K x`, under which a run from rest costs less than `level^2 sum |w_t|^2`."""
+
+    level: Scalar
+
+    def __init__(self, K: Gain, level: Scalar):
+        self.K, self.offset, self.level = K, None, level
+
+
+@settled
+def hinf(
+    system: LinearSystem, cost: Any, *, level: Any = None, disturbance_matrix: Any = None
+) -> HInfinityController:
+    """The gain that guards against the worst disturbance, for `x' = A x + B u + E w`.
+
+    It plays the saddle point of `sum cost_t - level^2 |w_t|^2`, seeing `x_t` but not `w_t`. As
+    the level grows it becomes LQR.
+
+    Args:
+        system: the plant.
+        cost: a constant, semidefinite quadratic cost with no reference.
+        level: the bound on the gain from w to the root of the cost. By default it is 1% above
+            `least_hinf_level`.
+        disturbance_matrix: E; by default the identity.
+
+    Raises:
+        StabilityError: no gain achieves the level. Under a transformation K is NaN instead.
+    """
+    game = _read_game(system, cost, disturbance_matrix)
+    level = _BACK_OFF * _least_level(game) if level is None else as_positive(level, "level")
+    K, achieved = _design(game, level)
+    hint = "" if is_traced(achieved) or achieved else f" The least is {_least_level(game):.6g}."
+    error = StabilityError(f"No gain achieves this H-infinity level.{hint}")
+    return HInfinityController(*checked((K, level), achieved, error))
+
+
+@settled
+def least_hinf_level(system: LinearSystem, cost: Any, *, disturbance_matrix: Any = None) -> Scalar:
+    """The least level that `hinf` can achieve, from above, by bisection.
+
+    Its derivative is that of a level just above the least, so it is good to about three digits in
+    float64 and two in float32.
+    """
+    return _least_level(_read_game(system, cost, disturbance_matrix))
+
+
+class _Game(NamedTuple):
+    system: LinearSystem
+    model: QuadraticModel  # LQR's
+    E: Float[Array, "n k"]
+
+    def play(self, level: Scalar) -> tuple[Square, Gain, Bool[Array, ""]]:
+        """The value, the controller's gain, and whether they make a saddle point."""
+        A, B, Q, R, S = alone = riccati(self.system.A, self.system.B, self.model.weights)
+        E, identity = self.E / level, jnp.eye(self.E.shape[1], dtype=A.dtype)
+        both = jnp.hstack([B, E]), jax.scipy.linalg.block_diag(R, -identity)
+        problem = Riccati(A, both[0], Q, both[1], jnp.hstack([S, jnp.zeros_like(E)]))
+        P, error = stabilising_solution(problem)
+        K = problem.gain(P)[: len(R)]
+        concave, convex = is_definite(identity - E.T @ P @ E), is_definite(alone.curvature(P))
+        return P, K, (error <= TOLERANCE) & concave & convex & is_stable(alone.closed(K))
+
+
+def _read_game(system: LinearSystem, cost: Any, E: Any) -> _Game:
+    cost = as_cost(cost)
+    if not is_quadratic(cost) or cost.steps is not None or cost.has_target:
+        raise InputError("H-infinity design needs a constant QuadraticCost with no reference.")
+    model = quadratic_model(system, cost, tolerance=TOLERANCE)
+    n = system.state_dim
+    return _Game(
+        system, model, jnp.eye(n) if E is None else as_array(E, "disturbance_matrix", (n, "k"))
+    )
+
+
+@compiled
+def _design(game: _Game, level: Scalar) -> tuple[Gain, Bool[Array, ""]]:
+    game, level = cast((game, level), float_dtype(game.system))
+    return game.play(level)[1:]
+
+
+@compiled
+def _least_level(game: _Game) -> Scalar:
+    game = cast(game, dtype := float_dtype(game.system))
+    fixed = jax.lax.stop_gradient(game)
+    width = 1 + 4 * jnp.finfo(dtype).eps ** 0.5
+
+    def narrow(bracket: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+        low, high = bracket
+        middle = jnp.sqrt(low) * jnp.sqrt(high)
+        achieved = fixed.play(middle)[2]
+        return jnp.where(achieved, low, middle), jnp.where(achieved, middle, high)
+
+    # One push along a column of E already costs this much under the best response to it.
+    low = jnp.sqrt(jnp.max(jnp.diag(fixed.E.T @ fixed.model.P @ fixed.E)))
+    _, least = jax.lax.while_loop(
+        lambda ends: ends[1] > width * ends[0], narrow, (low, _WIDEST * low)
+    )
+
+    # However the saddle point is lost, this barrier's slope grows without bound on the way there.
+    # So its contours close in on the least level, and lend it their slope.
+    def barrier(level: Scalar) -> Scalar:
+        E = game.E / level
+        P = game.play(level)[0]
+        return jnp.sum(
+            jnp.log(jnp.diag(cholesky(jnp.eye(E.shape[1], dtype=dtype) - E.T @ P @ E)[0]))
+        )
+
+    least = jax.lax.custom_root(
+        barrier, least, lambda _, level: level, lambda f, y: y / f(jnp.ones_like(y))
+    )
+    return nan_unless((least < _WIDEST * low) | (low == 0), least)

@@ -1,0 +1,134 @@
+"""The Kalman step: condition a Gaussian on a linear observation, and carry it through a map.
+
+Subtracting covariances loses as many digits as an observation shrinks the variance by, and can
+leave it negative. A spread that carries a square root is updated through the root, which loses
+half as many and cannot. Derivatives come from `linearised`, as a singular root has none.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxctrl.base.numerics import inverse_root, symmetric, times
+from jaxctrl.base.tracing import precise
+from jaxctrl.linalg.covariance import covariance_root, narrowed
+from jaxctrl.linalg.dense import Square, cholesky, cholesky_turn, diagonal, product
+
+
+class Spread(NamedTuple):
+    """A covariance, and perhaps a root with `root root' = covariance`."""
+
+    covariance: Square
+    root: Float[Array, "n k"] | None = None
+
+    @classmethod
+    def of(cls, covariance: Square, rooted: bool = True) -> "Spread":
+        return cls(covariance, covariance_root(covariance) if rooted else None)
+
+    def only(self, kept: Bool[Array, " n"]) -> "Spread":
+        """Replace the other channels by independent noise of unit variance."""
+        identity = jnp.eye(len(kept), dtype=self.covariance.dtype)
+        covariance = jnp.where(kept[:, None] & kept[None], self.covariance, identity)
+        if self.root is None:
+            return Spread(covariance)
+        own = jnp.where(kept[:, None], self.root, 0), jnp.where(kept[:, None], 0, identity)
+        return Spread(covariance, jnp.hstack(own))
+
+
+class Correction(NamedTuple):
+    """What an observation does to a belief, whatever its value.
+
+    Attributes:
+        gain: the mean moves by this times the innovation.
+        whitener: turns the innovation into independent unit normals. A channel that was known
+            exactly before it was seen has a row of zeros.
+        spread: what remains.
+        cancellation: the factor by which subtraction magnified the covariances' rounding.
+    """
+
+    gain: Float[Array, "n p"]
+    whitener: Float[Array, "p p"]
+    spread: Spread
+    cancellation: Float[Array, ""]
+
+
+def condition(prior: Spread, C: Float[Array, "p n"], noise: Spread) -> Correction:
+    """Observe `C x + v`, where x has the spread `prior` and v the spread `noise`."""
+    if prior.root is not None:
+        return _condition_roots(prior, C, noise)
+    seen = product(C, prior.covariance)
+    _, W = cholesky(product(seen, C.T) + noise.covariance)
+    explained = product(W, seen)
+    remaining = prior.covariance - product(explained.T, explained)
+    variances = diagonal(prior.covariance)
+    terms = times(C**2, variances) + diagonal(noise.covariance)
+    shrinkage = jnp.where(variances == 0, 1, variances / jnp.maximum(diagonal(remaining), 0))
+    cancellation = jnp.concatenate([terms * diagonal(W) ** 2, shrinkage]).max()
+    return Correction(product(explained.T, W), W, Spread(remaining), cancellation)
+
+
+def _condition_roots(prior: Spread, C: Float[Array, "p n"], noise: Spread) -> Correction:
+    """Gram-Schmidt on the rows that write the observations and the state in unit normals."""
+    assert prior.root is not None and noise.root is not None
+    p, width = len(C), prior.root.shape[1] + noise.root.shape[1]
+    # The last p columns record each row as a combination of the observations.
+    observed = jnp.hstack([C @ prior.root, noise.root, jnp.eye(p, dtype=C.dtype)])
+    rows = jnp.vstack([observed, jnp.pad(prior.root, ((0, 0), (0, noise.root.shape[1] + p)))])
+    rounding = (16 * jnp.finfo(C.dtype).eps) ** 2 * jnp.sum(
+        C**2 * diagonal(prior.covariance)[None], 1
+    )
+    negligible = jnp.where(diagonal(noise.covariance) > 0, 0, rounding)
+    index = jnp.arange(len(rows))[:, None]
+
+    def remove(k: Array, rows: Array) -> Array:
+        variance = jnp.sum(rows[k, :width] ** 2)
+        unit = rows[k][None] * inverse_root(jnp.where(variance <= negligible[k], 0, variance))
+        for _ in range(2):  # the second pass removes what rounding left of the first
+            rows -= jnp.where(index > k, rows[:, :width] @ unit[:, :width].T, 0) * unit
+        return jnp.where(index == k, unit, rows)
+
+    rows = jax.lax.fori_loop(0, p, remove, rows)
+    root = rows[p:, :width]
+    spread = Spread(root @ root.T, root)
+    return Correction(-rows[p:, width:], rows[:p, width:], spread, jnp.ones((), C.dtype))
+
+
+@jax.custom_jvp
+def linearised(known: Correction, prior: Spread, C: Array, noise: Spread) -> Correction:
+    """The `known` value of `condition(prior, C, noise)`, with its derivatives in those three."""
+    return known
+
+
+@linearised.defjvp
+@precise
+def _(primals: tuple, tangents: tuple) -> tuple[Correction, Correction]:
+    (_, prior, C, _), (_, (dP, _), dC, (dR, _)) = primals, tangents
+    K, W, remaining, cancellation = known = linearised(*primals)
+    # Joseph's form, whose gain is optimal and so has no first-order effect.
+    seen = product(C, dP)
+    kept = dP - product(K, seen)
+    leak = product(kept, C.T) - product(K, dR)
+    shift = product(remaining.covariance, dC.T)
+    d_remaining = symmetric(kept - product(leak + 2 * shift, K.T))
+    dK = product(leak + shift, W.T, W) - product(K, product(dC, K))
+    d_innovation = product(seen + 2 * product(dC, prior.covariance), C.T) + dR
+    dW = -product(cholesky_turn(W, d_innovation), W)
+    return known, Correction(dK, dW, Spread(d_remaining), jnp.zeros_like(cancellation))
+
+
+def propagate(spread: Spread, A: Square, noise: Spread) -> Spread:
+    """The spread of `A x + w`."""
+    if spread.root is None or noise.root is None:
+        return Spread(symmetric(product(A, spread.covariance, A.T) + noise.covariance))
+    root = narrowed(jnp.hstack([A @ spread.root, noise.root]))
+    return Spread(root @ root.T, root)
+
+
+def log_density(whitener: Array, innovation: Float[Array, " p"], seen: Array | None) -> Array:
+    """The log-density of the innovation's `seen` channels, or of all."""
+    scales = diagonal(whitener)
+    informative = scales != 0 if seen is None else seen & (scales != 0)
+    constants = jnp.log(jnp.where(informative, scales / (2 * jnp.pi) ** 0.5, 1))
+    return jnp.sum(constants - times(whitener, innovation) ** 2 / 2)

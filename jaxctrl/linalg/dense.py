@@ -1,0 +1,133 @@
+"""Products, solves and factorisations, in the forms that XLA runs best."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Float
+
+from jaxctrl.base.tracing import precise
+
+Square = Float[Array, "n n"]
+
+# Up to these sizes a library call is all overhead, so the arithmetic is spelled out.
+TINY_PRODUCT = 7
+SMALL_FACTOR = 12
+
+
+def product(*factors: Float[Array, "_ _"]) -> Float[Array, "_ _"]:
+    """The matrix product, taken from the left."""
+    left, *rest = factors
+    for right in rest:
+        if max(len(left), *right.shape) <= TINY_PRODUCT and len(right):
+            first, *terms = (left[:, k, None] * right[None, k] for k in range(len(right)))
+            left = sum(terms, first)
+        else:
+            left = left @ right
+    return left
+
+
+def diagonal(matrix: Square) -> Float[Array, " n"]:
+    """A strided slice, which fuses with its neighbours where `jnp.diag`'s gather does not."""
+    return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+
+
+def unpooled(factorise: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    """Factor a batch one matrix at a time on the CPUs of older JAX. It has no derivatives.
+
+    There a batched LAPACK call waits on the thread pool from inside it, so that as many such calls
+    at once as there are cores wait for ever.
+    """
+    if jax.__version_info__ >= (0, 12):
+        return factorise
+
+    def in_turn(matrices: Array) -> Any:
+        return jax.lax.map(wrapped, matrices)
+
+    @custom_vmap
+    def wrapped(matrix: Array) -> Any:
+        return factorise(matrix)
+
+    @wrapped.def_vmap
+    def _(size: int, batched: Any, matrices: Array) -> tuple[Any, Any]:
+        factors = jax.lax.platform_dependent(matrices, cpu=in_turn, default=jax.vmap(factorise))
+        return factors, jax.tree.map(lambda _: True, factors)
+
+    return wrapped
+
+
+def solve(matrix: Square, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    """`matrix^-1 rhs`. Products are so much faster than substitution that it forms the inverse."""
+    return product(inverse(matrix), rhs)
+
+
+@jax.custom_jvp
+def inverse(matrix: Square) -> Square:
+    """The inverse, with partial pivoting. Not finite if the matrix is singular."""
+    n, index = len(matrix), jnp.arange(len(matrix))
+    if n > SMALL_FACTOR:
+        return _lapack_inverse(matrix)
+
+    # Gauss-Jordan elimination in place. Rows stay where they are until the end.
+    def eliminate(k: Array, carry: tuple[Square, Array]) -> tuple[Square, Array]:
+        matrix, turns = carry
+        column = matrix[:, k]
+        pivot = jnp.argmax(jnp.where(turns < n, -1, jnp.abs(column)))
+        row = jnp.where(index == k, 1, matrix[pivot]) / column[pivot]
+        others = jnp.where((index == k)[None], 0, matrix) - jnp.outer(column, row)
+        chosen = index == pivot
+        return jnp.where(chosen[:, None], row[None], others), jnp.where(chosen, k, turns)
+
+    if n <= 1:
+        return 1 / matrix
+    matrix, turns = jax.lax.fori_loop(0, n, eliminate, (matrix, jnp.full(n, n)))
+    order = (index[:, None] == turns[None]).astype(matrix.dtype)
+    return product(order, matrix, order)
+
+
+_lapack_inverse = unpooled(jnp.linalg.inv)
+
+
+@inverse.defjvp
+@precise
+def _(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
+    result = inverse(*primals)
+    return result, -product(result, *tangents, result)
+
+
+@jax.custom_jvp
+def cholesky(matrix: Square) -> tuple[Square, Square]:
+    """The lower triangular L with `L L' = matrix`, and its inverse. NaN unless that is definite."""
+    n, index = len(matrix), jnp.arange(len(matrix))[:, None]
+    if n > SMALL_FACTOR:
+        return _lapack_cholesky(matrix)
+
+    def eliminate(k: Array, rows: Array) -> Array:
+        row = rows[k][None] / jnp.sqrt(rows[k, k])
+        return jnp.where(index == k, row, rows - jnp.where(index > k, row.T[:n], 0) * row)
+
+    start = jnp.hstack([matrix, jnp.eye(n, dtype=matrix.dtype)])
+    rows = jax.lax.fori_loop(0, n, eliminate, start, unroll=n <= 4)
+    return jnp.tril(rows[:, :n].T), rows[:, n:]
+
+
+@unpooled
+def _lapack_cholesky(matrix: Square) -> tuple[Square, Square]:
+    L = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return L, jax.scipy.linalg.solve_triangular(L, jnp.eye(len(L), dtype=L.dtype), lower=True)
+
+
+@cholesky.defjvp
+@precise
+def _(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Any, Any]:
+    L, W = cholesky(*primals)
+    turn = cholesky_turn(W, *tangents)
+    return (L, W), (product(L, turn), -product(turn, W))
+
+
+def cholesky_turn(W: Square, change: Square) -> Square:
+    """`L^-1 dL` when `L L'` moves by `change`, where W is `L^-1`."""
+    whitened = product(W, change + change.T, W.T) / 4
+    return jnp.tril(whitened) + jnp.tril(whitened, -1)

@@ -1,0 +1,99 @@
+"""Poles, Gramians, responses and norms, and conversion to the libraries that check them."""
+
+import control
+import jax
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.signal
+from jax.test_util import check_grads
+from numpy.testing import assert_allclose
+
+import jaxctrl as jc
+from tests.reference import noise, random_plant, swept_peak
+
+
+def matrices(seed=0, radius=0.9):
+    return *random_plant(4, 2, seed, radius), noise(3, 4, seed + 1), noise(3, 2, seed + 2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_analysis_agrees_with_python_control_in_any_units(x64, seed):
+    A, B, C, D = matrices(seed)
+    peer, d = control.ss(A, B, C, D, 0.1), 10 ** np.random.default_rng(seed).uniform(-4, 4, (4, 1))
+    system = jc.LinearSystem(d * A / d.T, d * B, C / d.T, D, dt=0.1)
+    assert_allclose(np.poly(jc.poles(system)), np.poly(peer.poles()), atol=1e-10)
+    assert_allclose(jc.controllability_matrix(system) / d, control.ctrb(A, B))
+    assert_allclose(jc.observability_matrix(system) * d.T, control.obsv(A, C))
+    reach, sight = jc.controllability_gramian(system), jc.observability_gramian(system)
+    assert_allclose(reach / d / d.T, scipy.linalg.solve_discrete_lyapunov(A, B @ B.T))
+    assert_allclose(sight * d * d.T, scipy.linalg.solve_discrete_lyapunov(A.T, C.T @ C))
+    impulse = control.impulse_response(peer, 0.1 * np.arange(400)).outputs * 0.1
+    assert_allclose(jc.markov_parameters(system, 6), np.moveaxis(impulse, -1, 0)[:6])
+    assert_allclose(jc.h2_norm(system), np.linalg.norm(impulse))
+    frequencies = np.linspace(0, 30, 7)
+    expected = np.moveaxis(peer(np.exp(0.1j * frequencies)), -1, 0)
+    assert_allclose(jc.frequency_response(system, frequencies), expected)
+    assert_allclose(jc.hinf_norm(system), swept_peak(A, B, C, D), rtol=1e-8)
+    assert jc.is_controllable(system) and jc.is_observable(system)
+
+
+def test_the_highest_peak_is_found_though_it_is_narrow_and_others_ring_longer(x64):
+    angles, radii = np.linspace(0.2, 3, 12), np.r_[np.full(11, 1 - 1e-5), 1 - 1e-4]
+    turns = [r * scipy.linalg.expm([[0, -a], [a, 0]]) for a, r in zip(angles, radii, strict=True)]
+    B = np.kron(np.r_[np.ones(11), 20], [1, 0])[:, None]
+    system = jc.LinearSystem(scipy.linalg.block_diag(*turns), B, B.T)
+    assert_allclose(jc.hinf_norm(system), 20**2 / 2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("norm", "order"), [(jc.h2_norm, 1), (jc.hinf_norm, 2)])
+def test_norms_differentiate(x64, norm, order):
+    function = jax.jit(lambda *given: norm(jc.LinearSystem(*given)))
+    check_grads(function, matrices(1), order, modes=["rev"], eps=1e-5, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("measure", [jc.h2_norm, jc.hinf_norm, jc.controllability_gramian])
+def test_an_unstable_plant_has_no_norm_or_gramian(measure):
+    with pytest.raises(jc.StabilityError, match="unit circle"):
+        measure(jc.LinearSystem(1.5, 1))
+
+
+def test_a_finite_gramian_needs_no_stability():
+    assert_allclose(jc.controllability_gramian(jc.LinearSystem(2, 1), steps=3), 1 + 4 + 16)
+
+
+def test_a_frequency_on_a_pole_is_refused():
+    with pytest.raises(jc.InputError, match="a pole lies there"):
+        jc.frequency_response(jc.LinearSystem(1, 1), [0, 1])
+
+
+@pytest.mark.parametrize("hidden", [0, 8])
+def test_controllability_is_told_apart_from_rounding_in_float32(hidden):
+    for seed in range(10):
+        (A, B), U = random_plant(24, 1, seed), np.linalg.qr(noise(24, 24, seed + 1))[0]
+        A[:hidden, hidden:] = B[:hidden] = 0
+        assert jc.is_controllable(jc.LinearSystem(U @ A @ U.T, U @ B)) == (hidden == 0)
+
+
+@pytest.mark.parametrize("export", [jc.to_control, jc.to_scipy])
+@pytest.mark.parametrize("dt", [None, 0.1, 1])
+def test_conversion_keeps_the_plant_and_its_sample_time(x64, export, dt):
+    for given in matrices(), matrices()[:3], matrices()[:2]:
+        system = jc.LinearSystem(*given, dt=dt)
+        assert export(system).dt == (dt or True)
+        back = jc.from_statespace(export(system))
+        assert (back.dt, back.observes) == (dt, system.observes)
+        assert all(np.array_equal(getattr(back, x), getattr(system, x)) for x in "ABCD")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [control.ss(-1, 1, 2, 0), scipy.signal.lti([2], [1, 1]), control.tf(2, [1, 1])],
+    ids=["python-control", "scipy", "transfer function"],
+)
+def test_a_continuous_model_must_be_discretised(model):
+    for misuse in jc.from_statespace, jc.poles, lambda model: jc.lqr(model, jc.QuadraticCost(1, 1)):
+        with pytest.raises(jc.InputError, match=r"from_statespace.*dt="):
+            misuse(model)
+    system = jc.from_statespace(model, dt=0.5)
+    assert_allclose(jc.markov_parameters(system, 2)[1], 2 * (1 - np.exp(-0.5)), rtol=1e-6)

@@ -1,0 +1,302 @@
+import control
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.linalg
+import scipy.stats
+from jax.flatten_util import ravel_pytree
+from numpy.testing import assert_allclose
+
+import jaxctrl as jc
+from tests.reference import covariance, directional_difference, noise, random_plant
+
+
+def joint_gaussian(A, B, C, D, Sw, Sv, m0, S0, y, u):
+    """Condition all the states on chosen outputs at once, with no recursion."""
+    (T, p), n = y.shape, len(m0)
+    A, B, C, D, Sw, Sv = (np.broadcast_to(M, (T, *M.shape[-2:])) for M in (A, B, C, D, Sw, Sv))
+    means, maps = [m0], [np.eye(n, n * (T + 1))]
+    for t in range(T):
+        means.append(A[t] @ means[-1] + B[t] @ u[t])
+        maps.append(A[t] @ maps[-1] + np.eye(n, n * (T + 1), n * (t + 1)))
+    states = np.vstack(maps) @ scipy.linalg.block_diag(S0, *Sw) @ np.vstack(maps).T
+    H = np.pad(scipy.linalg.block_diag(*C), ((0, 0), (0, n)))
+    outputs = H @ states @ H.T + scipy.linalg.block_diag(*Sv)
+    surprise = (y - np.einsum("tpm,tm->tp", D, u)).ravel() - H @ np.ravel(means)
+
+    def given(count, t):
+        seen = np.flatnonzero(~np.isnan(surprise[: count * p]))
+        rows, seen_outputs = slice(t * n, (t + 1) * n), outputs[np.ix_(seen, seen)]
+        gain = np.linalg.solve(seen_outputs, H[seen] @ states[:, rows]).T
+        return means[t] + gain @ surprise[seen], states[rows, rows] - gain @ H[seen] @ states[
+            :, rows
+        ]
+
+    seen = ~np.isnan(surprise)
+    density = scipy.stats.multivariate_normal(cov=outputs[np.ix_(seen, seen)])
+    return given, density.logpdf(surprise[seen])
+
+
+def textbook_filter(A, C, Sw, Sv, S0, y):
+    mean, P, means, covariances, total = np.zeros(len(A)), S0, [], [], 0
+    for row in y:
+        seen = ~np.isnan(row)
+        H, R, e = C[seen], Sv[np.ix_(seen, seen)], (row - C @ mean)[seen]
+        S = H @ P @ H.T + R
+        K = np.linalg.solve(S, H @ P).T
+        total -= (e @ np.linalg.solve(S, e) + np.linalg.slogdet(2 * np.pi * S)[1]) / 2
+        M = np.eye(len(A)) - K @ H
+        means.append(mean + K @ e)
+        covariances.append(M @ P @ M.T + K @ R @ K.T)
+        mean, P = A @ means[-1], A @ covariances[-1] @ A.T + Sw
+    return np.array(means), np.array(covariances), total
+
+
+def problem(n, p, T, seed=0, varying=False, gaps=False, singular=False):
+    rng = np.random.default_rng(seed)
+    lead = (T,) if varying else ()
+    A, B, C, D = (rng.standard_normal((*lead, *s)) for s in [(n, n), (n, 2), (p, n), (p, 2)])
+    Sw, Sv = covariance(rng, n, 1 if singular else None, lead), covariance(rng, p, None, lead)
+    S0 = np.zeros((n, n)) if singular else covariance(rng, n)
+    y = rng.standard_normal((T, p))
+    if gaps:
+        y[rng.random((T, p)) < 0.3] = y[2] = np.nan
+    m0, u = rng.standard_normal(n), rng.standard_normal((T, 2))
+    return 0.8 * A / n**0.5, B, C, D, Sw, Sv, m0, S0, y, u
+
+
+def estimate(method, A, B, C, D, Sw, Sv, m0, S0, y, u):
+    return method(jc.LinearSystem(A, B, C, D), jc.GaussianNoise(Sw, Sv, m0, S0), y, u)
+
+
+@pytest.mark.parametrize(
+    ("n", "p", "kind"),
+    [
+        (3, 2, {}),
+        (3, 2, {"varying": True, "gaps": True}),
+        (3, 2, {"singular": True, "gaps": True}),
+        (9, 8, {"gaps": True}),
+        (9, 8, {"singular": True, "varying": True}),
+    ],
+)
+def test_filter_predictor_and_smoother_match_the_joint_gaussian(x64, n, p, kind):
+    data = problem(n, p, T := 7, **kind)
+    given, log_likelihood = joint_gaussian(*data)
+    for method, beliefs in [
+        (jc.kalman_filter, [given(t + 1, t) for t in range(T)]),
+        (jc.kalman_predictor, [given(t, t) for t in range(T + 1)]),
+        (jc.kalman_smoother, [given(T, t) for t in range(T)]),
+    ]:
+        result = estimate(method, *data)
+        assert_allclose(result.means, [mean for mean, _ in beliefs], atol=1e-6)
+        assert_allclose(result.covariances, [spread for _, spread in beliefs], atol=1e-6)
+        assert_allclose(result.log_likelihood, log_likelihood, rtol=1e-8)
+
+
+@pytest.mark.parametrize("prior", [1, 1e9])
+def test_a_settled_covariance_moves_again_at_a_gap(x64, prior):
+    A, _, C, _, Sw, Sv, _, S0, y, _ = problem(9, 8, 200)
+    y[100, 0] = y[150:153] = np.nan
+    model = jc.LinearSystem(A, C=C), jc.GaussianNoise(Sw, Sv, initial_covariance=prior * S0)
+    means, covariances, log_likelihood = textbook_filter(A, C, Sw, Sv, prior * S0, y)
+    result = jc.kalman_filter(*model, y)
+    assert_allclose(result.means[3:], means[3:], atol=1e-5)
+    assert_allclose(result.covariances[3:], covariances[3:], atol=1e-5)
+    assert_allclose(result.log_likelihood, log_likelihood, rtol=1e-7)
+    # A plant that is written as varying never rests.
+    restless = jc.kalman_smoother(jc.LinearSystem(np.tile(A, (200, 1, 1)), C=C), model[1], y)
+    assert_allclose(jc.kalman_smoother(*model, y).covariances, restless.covariances, atol=1e-9)
+
+
+def test_slow_growth_is_not_taken_for_rest():
+    system = jc.LinearSystem(np.eye(9), C=np.eye(1, 9))
+    drift = jc.GaussianNoise(np.diag([1.0] + 8 * [2.0**-21]), 1, None, np.eye(9))
+    variance = jc.kalman_filter(system, drift, np.zeros(20_001)).covariances[-1, 1, 1]
+    assert_allclose(variance, 1 + 20_000 * 2.0**-21, rtol=1e-4)
+
+
+def test_a_missing_value_is_skipped_however_it_is_written():
+    system, model = jc.LinearSystem(1, 0, 1), jc.GaussianNoise(1, 1, 0, 1)
+    masked = np.ma.masked_equal([1, -9999, 2], -9999)
+    for y in [1, np.nan, 2], [1, None, 2], masked, pd.Series([1, None, 2], dtype="Int64"):
+        assert_allclose(jc.kalman_filter(system, model, y).means.T, [[0.5, 0.5, 11 / 7]], rtol=1e-6)
+
+
+def test_tiny_variances_get_no_jitter():
+    tiny = jc.GaussianNoise(1e-12, 1e-12, 0, 1e-12)
+    assert_allclose(jc.kalman_filter(jc.LinearSystem(1, C=1), tiny, [1e-6]).means, 5e-7, rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", [jc.kalman_filter, jc.kalman_smoother])
+@pytest.mark.parametrize("angle", [0, 0.7])
+def test_a_vague_prior_and_a_sharp_sensor_in_float32(method, angle):
+    U = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    A, C = U @ [[1, 1], [0, 1]] @ U.T, [[1, 0]] @ U.T
+
+    def run():
+        model = jc.GaussianNoise(1e-6 * np.eye(2), 1e-4, [0, 0], 1e6 * np.eye(2))
+        return method(jc.LinearSystem(A, C=C), model, np.arange(20))
+
+    result = run()
+    assert result.means.dtype == np.float32
+    assert_allclose(result.log_likelihood, 44.87, atol=0.02)
+    assert (np.linalg.eigvalsh(result.covariances[1:]) > 0).all()
+    with jax.enable_x64():
+        assert_allclose(result.covariances[1:], run().covariances[1:], rtol=0.05, atol=1e-6)
+
+
+def test_an_exact_sensor_and_its_duplicate(x64):
+    (A, _), y = random_plant(2, 1), noise(10, 1)
+    one, two = (
+        jc.kalman_filter(
+            jc.LinearSystem(A, C=copies * [[1, 2]]),
+            jc.GaussianNoise(np.eye(2), initial_covariance=np.eye(2)),
+            np.tile(y, copies),
+        )
+        for copies in (1, 2)
+    )
+    assert_allclose(one.means @ np.array([[1], [2]]), y, atol=1e-12)
+    assert_allclose(two.means, one.means, atol=1e-10)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_units_do_not_matter_in_float32(seed):
+    A, B, C, D, Sw, Sv, m0, S0, y, u = data = problem(3, 2, 30, seed, gaps=True)
+    d, e = (10 ** np.random.default_rng(seed).uniform(-4, 4, (size, 1)) for size in (3, 2))
+    plant = d * A / d.T, d * B, e * C / d.T, e * D
+    spreads = d * Sw * d.T, e * Sv * e.T, d[:, 0] * m0, d * S0 * d.T
+    scaled = estimate(jc.kalman_smoother, *plant, *spreads, y * e.T, u)
+    assert_allclose(scaled.means / d.T, estimate(jc.kalman_smoother, *data).means, atol=1e-4)
+
+
+@pytest.mark.parametrize(("method", "order"), [(jc.kalman_filter, 2), (jc.kalman_smoother, 1)])
+def test_derivatives_match_finite_differences(x64, method, order):
+    A, B, C, D, Sw, Sv, m0, S0, y, u = problem(2, 2, 5, gaps=True)
+
+    def summary(vector, prior):
+        A, B, C, D, Sw, Sv, m0, S0, shift, u = unravel(vector)
+        Sw, Sv, S0 = (X @ X.T for X in (Sw, Sv, S0))
+        found = estimate(method, A, B, C, D, Sw, Sv, m0, prior * S0, y + shift, u)
+        return found.log_likelihood + jnp.sin(found.means[-2]).sum() + found.covariances[-2].sum()
+
+    point, unravel = ravel_pytree((A, B, C, D, Sw, Sv, m0, S0, 0.0, u))
+    way = noise(len(point), 1)[:, 0]
+    for _ in range(order):
+        function, summary = jax.jit(summary), slope_along(summary, way)
+        slope = jax.jit(summary)
+        for prior in 1.0, 1e9:  # the second is filtered on roots
+            expected = directional_difference(function, (point, prior), (way, 0), 1e-5)
+            assert_allclose(slope(point, prior), expected, rtol=1e-3)
+
+
+def slope_along(function, way):
+    return lambda *point: jax.grad(function)(*point) @ way
+
+
+def test_the_slope_is_right_at_zero_noise_and_from_a_steady_start(x64):
+    system, y = jc.LinearSystem(0.9, C=1), noise(60, 1)
+    steady = jc.steady_state_kalman(system, jc.GaussianNoise(1, 1)).predicted_covariance
+
+    @jax.jit
+    def likelihood(q, prior):
+        return jc.kalman_filter(system, jc.GaussianNoise(q, 1, 0, prior), y).log_likelihood
+
+    for q, prior in (0.0, 0 * steady), (1.0, steady):
+        expected = (likelihood(q + 1e-8, prior) - likelihood(q, prior)) / 1e-8
+        assert_allclose(jax.grad(likelihood)(q, prior), expected, rtol=1e-4)
+
+
+def test_a_batch_mixes_gaps_vague_priors_and_failures():
+    system, y = jc.LinearSystem(0.9, C=1), np.stack([noise(30, 1, seed) for seed in range(3)])
+    y[1, 5] = np.nan
+
+    def likelihood(prior, y):
+        return jc.kalman_filter(system, jc.GaussianNoise(1, 1, 0, prior), y).log_likelihood
+
+    batch = jax.vmap(likelihood)(np.array([1e9, 1, -1]), y)
+    assert_allclose(batch, [likelihood(1e9, y[0]), likelihood(1, y[1]), np.nan], rtol=1e-5)
+
+
+def test_the_predictors_last_row_continues_a_record(x64):
+    A, B, C, D, Sw, Sv, m0, S0, y, u = data = problem(3, 2, 14)
+    first = estimate(jc.kalman_predictor, A, B, C, D, Sw, Sv, m0, S0, y[:7], u[:7])
+    prior = first.means[-1], first.covariances[-1]
+    second = estimate(jc.kalman_filter, A, B, C, D, Sw, Sv, *prior, y[7:], u[7:])
+    whole = estimate(jc.kalman_filter, *data)
+    assert_allclose(second.means, whole.means[7:])
+    assert_allclose(first.log_likelihood + second.log_likelihood, whole.log_likelihood)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_the_shortest_records(steps):
+    model = jc.LinearSystem(1, C=1), jc.GaussianNoise(1, 1, 0, 1)
+    assert_allclose(jc.kalman_smoother(*model, np.ones(steps)).means, np.full((steps, 1), 0.5))
+
+
+def test_steady_state_names_both_gains():
+    steady = jc.steady_state_kalman(jc.LinearSystem(0.5, C=1), jc.GaussianNoise(1, 1))
+    found = steady.predicted_covariance, steady.predictor_gain, steady.filter_gain
+    assert_allclose(np.ravel(found), [1.132782, 0.265564, 0.531129], atol=1e-6)
+
+
+def test_steady_state_is_python_controls_and_the_filters_limit(x64):
+    A, _, C, _, Sw, Sv, *_ = problem(4, 2, 3)
+    system, model = jc.LinearSystem(A, C=C), jc.GaussianNoise(Sw, Sv)
+    steady, (L, P, _) = jc.steady_state_kalman(system, model), control.dlqe(A, np.eye(4), C, Sw, Sv)
+    assert_allclose(steady.predictor_gain, L)
+    assert_allclose(steady.predicted_covariance, P)
+    limit = textbook_filter(A, C, Sw, Sv, Sw, np.zeros((200, 2)))[1][-1]
+    assert_allclose(steady.filtered_covariance, limit)
+
+
+def test_rollouts_draw_the_noise_that_the_filter_assumes():
+    rng = np.random.default_rng(0)
+    system, Sw, Sv, S0 = jc.plants.double_integrator(), *(covariance(rng, 2, k) for k in (1, 2, 2))
+    model = jc.GaussianNoise(Sw, Sv, [1, 2], S0)
+
+    def draw(key):
+        names = "states", "disturbances", "observations"
+        still = jc.OpenLoop(np.zeros(2))
+        run = jc.rollout(system, still, jc.L1Cost(), model, steps=2, key=key, record=names)
+        return jnp.hstack([run.states[0], *run.disturbances, *run.observations - run.states[:2]])
+
+    draws = jax.vmap(draw)(jax.random.split(jax.random.key(0), 40_000))
+    assert_allclose(draws.mean(axis=0), [1, 2] + 8 * [0], atol=0.03)
+    assert_allclose(np.cov(draws.T), scipy.linalg.block_diag(S0, Sw, Sw, Sv, Sv), atol=0.05)
+
+
+SCALAR = jc.LinearSystem(0.5, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jc.GaussianNoise([[1, 2], [2, 1]]), "process is a covariance"),
+        (lambda: jc.GaussianNoise(1, np.diag([1e8, -1e-8])), "measurement is a covariance"),
+        (lambda: jc.GaussianNoise([[0, 1e-3], [1e-3, 1]]), "semidefinite"),
+        (lambda: jc.GaussianNoise([[1, 0.5], [0, 1]]), "process must be symmetric"),
+        (lambda: jc.kalman_filter(SCALAR, jc.GaussianNoise(np.eye(2)), [1]), "process has shape"),
+        (lambda: jc.kalman_filter(SCALAR, np.eye(1), [1]), "must be a GaussianNoise"),
+        (lambda: jc.kalman_filter(SCALAR, jc.GaussianNoise(1), [np.inf]), "outputs holds inf"),
+        (lambda: jc.kalman_filter(SCALAR, jc.GaussianNoise(1), [1], [np.nan]), "inputs holds nan"),
+        (lambda: jc.kalman_filter(SCALAR, jc.GaussianNoise(1), [1], [1, 2]), "inputs has 2 rows"),
+        (lambda: jc.kalman_filter(SCALAR, jc.GaussianNoise([[[1]]]), [1, 2]), "covers only 1"),
+        (
+            lambda: jc.kalman_filter(jc.LinearSystem(9, C=0), jc.GaussianNoise(1, 1), np.ones(99)),
+            "stopped being finite",
+        ),
+        (
+            lambda: jc.steady_state_kalman(jc.LinearSystem(2, C=0), jc.GaussianNoise(1, 1)),
+            "not detectable",
+        ),
+        (
+            lambda: jc.steady_state_kalman(jc.LinearSystem(1, C=1), jc.GaussianNoise(0, 1)),
+            "misses a mode",
+        ),
+    ],
+)
+def test_errors_name_the_cause(call, message):
+    with pytest.raises(jc.JaxctrlError, match=message):
+        call()
