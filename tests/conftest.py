@@ -1,9 +1,12 @@
+import os
+
 import jax
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# The tests' time is nearly all compilation, of programs that then run once.
-jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):
+    # The tests' time is nearly all compilation, which this halves. Later versions lack the flag.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.fixture

@@ -78,7 +78,7 @@ def test_an_unstable_gain_is_nan_when_traced_and_an_error_when_known():
 
 def classical_designs(A, B, w):
     system, cost = jc.LinearSystem(A, B), integrator()[1]
-    model = jc.GaussianNoise(B @ B.T, np.eye(2), None, np.eye(2))
+    model = jc.GaussianNoise(B * B.T, np.eye(2), None, np.eye(2))
     average = jc.expected_cost(system, jc.lqg(system, cost, model), cost, model)
     smoothed = jc.kalman_smoother(system, model, w).means.sum()
     return (

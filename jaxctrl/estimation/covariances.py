@@ -137,6 +137,7 @@ def _sweep(
         place = onward.root if rooted else onward.covariance
         rounding = eps * (deviations if rooted else deviations * deviations.T)
         still = may_rest and jnp.all(jnp.abs(place - last.anchor) <= _ROUNDINGS * rounding)
+        still &= jnp.isfinite(variances).all()
         anchor, quiet = jnp.where(still, last.anchor, place), jnp.where(still, last.quiet + 1, 0)
         return _Sweep(stage, jnp.maximum(last.peak, variances), accurate, anchor, quiet)
 

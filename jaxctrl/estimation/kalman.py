@@ -131,7 +131,7 @@ def _estimate(
     result = Estimates(
         result.means, result.covariances.reshape(covariance_shape), result.log_likelihood
     )
-    ends = result.log_likelihood, result.means[-1:]
+    ends = result.log_likelihood, result.means[-1:], result.covariances[-1:]
     return result, jnp.all(jnp.array([jnp.isfinite(end).all() for end in ends]))
 
 

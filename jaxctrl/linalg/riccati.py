@@ -148,6 +148,7 @@ class _Search(NamedTuple):
     marginal: Square  # a root with a pole on the unit circle, or NaN
 
 
+@compiled
 def _search(problem: Riccati, or_limit: bool) -> tuple[Square, Error]:
     """Run the recursion from Q to its limit, then again from there until rounding is all that is
     left. Most problems take one round.
