@@ -3,6 +3,7 @@
 import operator
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -22,16 +23,23 @@ def as_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> Fl
     A scalar stands for an array whose axes all have length one. NaN and infinity are refused,
     but for the one that `allow` names.
     """
+    return jnp.asarray(read_array(value, name, *shapes, allow=allow))
+
+
+def read_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> Any:
+    """`as_array`, but what is on the host stays there, for a compiled call to move more quickly."""
     try:
-        array = jnp.asarray(value if is_traced(value) else _native(value))
+        array = value if isinstance(value, Array) else _gather(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be an array of real numbers: {error}") from None
-    if jnp.iscomplexobj(array):
+    if array.dtype.kind == "c":
         raise InputError(f"{name} must be real, but is complex.")
-    if array.dtype not in (jnp.float32, jnp.float64):
-        array = array.astype(jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else float)
-    if not is_traced(array):
-        values = np.asarray(array)
+    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 4
+    dtype = np.float32 if is_narrow else jax.dtypes.canonicalize_dtype(float)
+    if array.dtype != dtype:
+        with np.errstate(over="ignore"):  # reported below
+            array = array.astype(dtype)
+    if not is_traced(array) and not np.isfinite(values := np.asarray(array)).all():
         bad = {None: ~np.isfinite(values), "nan": np.isinf(values), "inf": np.isnan(values)}[allow]
         if bad.any():
             index = tuple(np.argwhere(bad)[0].tolist())
@@ -42,11 +50,13 @@ def as_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> Fl
     return with_shape(array, name, *shapes) if shapes else array
 
 
-def _native(value: Any) -> Any:
-    if isinstance(value, Array):
-        return value
+def _gather(value: Any) -> Any:
+    if is_traced(value):
+        return jnp.asarray(value)
     # A masked entry and a None both stand for a missing value.
     array = value.astype(float).filled(np.nan) if np.ma.is_masked(value) else np.asarray(value)
+    if array.dtype.kind in "SUMm":
+        raise TypeError(f"it holds {array.dtype}.")
     return array.astype(float) if array.dtype == object else array
 
 
@@ -87,9 +97,9 @@ def as_positive(value: Any, name: str, *shapes: Shape, or_zero: bool = False) ->
     return checked(array, values >= 0 if or_zero else values > 0, error)
 
 
-def as_symmetric(value: Any, name: str, *shapes: Shape) -> Float[Array, "*T n n"]:
-    """Convert to matrices that are symmetric but for rounding, in the units of each entry."""
-    array = as_array(value, name, *shapes)
+def read_symmetric(value: Any, name: str, *shapes: Shape) -> Any:
+    """`read_array` for matrices that are symmetric but for rounding, in any units."""
+    array = read_array(value, name, *shapes)
     xp = jnp if is_traced(array) else np
     values = xp.asarray(array)
     sizes = xp.sqrt(xp.abs(values)).max(axis=-1, keepdims=True, initial=0)

@@ -58,7 +58,7 @@ def accurate(
     """
     if is_traced((result, error)):
         return nan_unless(error <= tolerance, result)
-    estimate, single = float(error), error.dtype == np.float32
+    estimate, single = float(np.asarray(error)), error.dtype == np.float32
     if estimate <= tolerance:
         return result
     if not estimate < _NO_DIGITS:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxctrl.base.checks import as_array
+from jaxctrl.base.checks import read_array
 from jaxctrl.base.errors import nan_unless
-from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, precise, settled
+from jaxctrl.base.tracing import cast, float_dtype, in_any_run, precise, settled
 from jaxctrl.linalg.accuracy import Error, accurate, rounding_forcing, share_of
 from jaxctrl.linalg.balance import balanced_units
 from jaxctrl.linalg.dense import Square, product
@@ -30,11 +30,12 @@ def solve_lyapunov(A: Any, Q: Any) -> Square:
         StabilityError: A is not stable. Under a transformation X is NaN instead.
         PrecisionError: rounding in this dtype could spoil the third digit of X.
     """
-    A = as_array(A, "A", ("n", "n"))
-    return accurate(*_solve_transposed(A, as_array(Q, "Q", A.shape)), lambda: UNSTABLE_MATRIX)
+    A = read_array(A, "A", ("n", "n"))
+    return accurate(*_solve_transposed(A, read_array(Q, "Q", A.shape)), lambda: UNSTABLE_MATRIX)
 
 
-@compiled
+@jax.jit
+@precise
 def _solve_transposed(A: Square, Q: Square) -> tuple[Square, Error]:
     A, Q = cast((A, Q), float_dtype((A, Q)))
     return lyapunov_with_error(A.T, Q)

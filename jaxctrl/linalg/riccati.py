@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxctrl.base.checks import as_array, as_symmetric
+from jaxctrl.base.checks import read_array, read_symmetric
 from jaxctrl.base.errors import nan_unless
 from jaxctrl.base.numerics import ratio, symmetric
 from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, precise, settled
@@ -80,12 +80,12 @@ def solve_dare(A: Any, B: Any, Q: Any, R: Any, S: Any = None) -> Square:
         StabilityError: there is no such solution. Under a transformation P is NaN instead.
         PrecisionError: rounding in this dtype could spoil the third digit of P.
     """
-    A = as_array(A, "A", ("n", "n"))
-    B = as_array(B, "B", (len(A), "m"))
+    A = read_array(A, "A", ("n", "n"))
+    B = read_array(B, "B", (len(A), "m"))
     n, m = B.shape
-    Q, R = as_symmetric(Q, "Q", (n, n)), as_symmetric(R, "R", (m, m))
-    given = A, B, Q, R, None if S is None else as_array(S, "S", (n, m))
-    return accurate(*_solve(*given), lambda: _problem(*given).explain())
+    Q, R = read_symmetric(Q, "Q", (n, n)), read_symmetric(R, "R", (m, m))
+    given = A, B, Q, R, None if S is None else read_array(S, "S", (n, m))
+    return accurate(*_solve(*given), lambda: compiled(_problem)(*given).explain())
 
 
 def _problem(*given: Any) -> Riccati:
@@ -93,7 +93,8 @@ def _problem(*given: Any) -> Riccati:
     return Riccati(A, B, symmetric(Q), symmetric(R), jnp.zeros_like(B) if S is None else S)
 
 
-@compiled
+@jax.jit
+@precise
 def _solve(*given: Array | None) -> tuple[Square, Error]:
     return stabilising_solution(_problem(*given), True)
 
