@@ -15,11 +15,11 @@ import slycot
 import jaxctrl as jc
 from benchmarks import shared
 
-SIZES = [4, 6, 8, 12, 16, 32, 64, 128, 256]
+SIZES = [(4, 1), (4, 2), (8, 2), (16, 4), (32, 8), (64, 16), (128, 32), (256, 64)]
 
 
-def measure(n, rng):
-    m, batch = max(1, n // 4), int(np.clip(2**16 // n**2, 4, 1024))
+def measure(n, m, rng):
+    batch = int(np.clip(2**16 // n**2, 4, 1024))
     A, B = rng.standard_normal((batch, n, n)) / n**0.5, rng.standard_normal((batch, n, m))
     Q, R = np.tile(np.eye(n), (batch, 1, 1)), np.tile(np.eye(m), (batch, 1, 1))
     problems = list(zip(A, B, Q, R, strict=True))[: max(1, batch // 16)]
@@ -48,18 +48,17 @@ def measure(n, rng):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     rng = np.random.default_rng(options.seed)
     print(shared.machine())
     print("Microseconds a problem; each peer's time over the batched one; SciPy's over one call's")
-    print("  n batch   batched    single   sb02od  control    scipy  scipy/single")
-    for n in options.sizes:
-        batch, time = measure(n, rng)
+    print("  n   m batch   batched    single   sb02od  control    scipy  scipy/single")
+    for n, m in SIZES:
+        batch, time = measure(n, m, rng)
         peers = (f"{time[name] / time['batched']:8.1f}" for name in ("sb02od", "control", "scipy"))
         print(
-            f"{n:3} {batch:5} {time['batched']:9.1f} {time['single']:9.0f}",
+            f"{n:3} {m:3} {batch:5} {time['batched']:9.1f} {time['single']:9.0f}",
             *peers,
             f"{time['scipy'] / time['single']:13.1f}",
             flush=True,

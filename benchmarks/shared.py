@@ -53,6 +53,15 @@ def record(name):
     return np.loadtxt(path, delimiter=",", skiprows=1)[:, 1:]
 
 
+def riccati_cases():
+    """Each DAREX case's name, its (A, B, Q, R, S), and its solution: exact, or else SciPy's."""
+    cases = json.loads(require(DATA / "riccati" / "darex.json").read_text())["cases"]
+    return [
+        (case["name"], [case[x] for x in "ABQRS"], np.array(case["X_exact"] or case["X_scipy"]))
+        for case in cases
+    ]
+
+
 def suite_plants():
     real = {name: plant(name, dt) for name, dt in SUITE.items()}
     return {"double_integrator": jc.plants.double_integrator(), **real}

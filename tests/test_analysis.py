@@ -97,3 +97,17 @@ def test_a_continuous_model_must_be_discretised(model):
             misuse(model)
     system = jc.from_statespace(model, dt=0.5)
     assert_allclose(jc.markov_parameters(system, 2)[1], 2 * (1 - np.exp(-0.5)), rtol=1e-6)
+
+
+def test_a_filter_with_crowded_poles_has_its_norms_or_the_basis_is_blamed(x64):
+    design = scipy.signal.dlti(*scipy.signal.butter(6, 0.05))
+    system, companion = jc.from_statespace(design), jc.from_statespace(design.to_ss())
+    energy = np.linalg.norm(scipy.signal.lfilter(design.num, design.den, np.eye(1, 2000)[0]))
+    assert_allclose(jc.h2_norm(system), energy, rtol=1e-6)
+    assert_allclose([jc.hinf_norm(system), jc.hinf_norm(companion)], 1, rtol=1e-6)
+    with pytest.raises(jc.JaxctrlError, match="companion form"):
+        jc.h2_norm(companion)
+
+
+def test_a_state_in_other_units_is_still_controllable():
+    assert jc.is_controllable(jc.LinearSystem(np.diag([0.5, 0.6]), [[1e4], [1e-4]]))

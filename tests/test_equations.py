@@ -1,7 +1,5 @@
 """The Riccati and Lyapunov solvers."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,24 +70,17 @@ def test_a_singular_r_may_leave_a_pole_on_the_circle_which_lqr_refuses(x64):
         jc.lqr(jc.LinearSystem([[0, -1], [0, 2]], U.T @ B), jc.QuadraticCost(np.diag([1, 0]), R))
 
 
-def collection():
-    cases = json.loads((shared.DATA / "riccati" / "darex.json").read_text())["cases"]
-    assert len(cases) == 24
-    return [
-        (c["name"], [c[x] for x in "ABQRS"], np.array(c["X_exact"] or c["X_scipy"])) for c in cases
-    ]
-
-
 @needs_data
 def test_dare_solves_the_whole_benchmark_collection(x64):
-    for name, problem, expected in collection():
+    assert len(shared.riccati_cases()) == 24
+    for name, problem, expected in shared.riccati_cases():
         assert norm(jc.solve_dare(*problem) - expected) <= 1e-6 * norm(expected), name
 
 
 @needs_data
 def test_float32_is_right_on_the_collection_or_asks_for_float64():
     refused = set()
-    for name, problem, expected in collection():
+    for name, problem, expected in shared.riccati_cases():
         try:
             assert norm(jc.solve_dare(*problem) - expected) <= 1e-3 * norm(expected), name
         except jc.JaxctrlError as error:

@@ -59,3 +59,14 @@ def test_the_least_level_has_a_slope(x64):
         way = noise(3, 3, 5), noise(3, 2, 6), noise(3, 2, 7)
         slope = sum(np.vdot(g, d) for g, d in zip(gradient(*point), way, strict=True))
         assert_allclose(slope, directional_difference(least, point, way, 1e-3), rtol=1e-2)
+
+
+def test_float32_finds_the_least_level_or_asks_for_float64():
+    def least(dt):
+        return jc.least_hinf_level(jc.plants.double_integrator(dt), jc.QuadraticCost(np.eye(2), 1))
+
+    with jax.enable_x64():
+        expected = float(least(0.1))
+    assert_allclose(least(0.1), expected, rtol=5e-3)
+    with pytest.raises(jc.JaxctrlError, match="jax_enable_x64"):
+        least(1e-3)

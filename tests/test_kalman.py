@@ -300,3 +300,39 @@ SCALAR = jc.LinearSystem(0.5, 1, 1)
 def test_errors_name_the_cause(call, message):
     with pytest.raises(jc.JaxctrlError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("double", "tolerance"), [(True, 1e-5), (False, 5e-3)])
+def test_the_smoother_without_process_noise_is_least_squares_for_the_first_state(double, tolerance):
+    y = noise(100, 1)
+
+    def regression(A, C):
+        H = np.vstack([C @ np.linalg.matrix_power(A, k) for k in range(len(y))])
+        spread = np.linalg.inv(np.eye(3) + H.T @ H)
+        return spread @ H.T @ y[:, 0], spread
+
+    @jax.jit
+    def first_state(A, C):
+        found = jc.kalman_smoother(
+            jc.LinearSystem(A, C=C), jc.GaussianNoise(None, 1, None, np.eye(3)), y
+        )
+        return found.means[0], found.covariances[0]
+
+    with jax.enable_x64(double):
+        for seed in range(20):
+            A, B = random_plant(3, 1, seed, radius=0.95)
+            for found, expected in zip(first_state(A, B.T), regression(A, B.T), strict=True):
+                assert_allclose(found, expected, atol=tolerance)
+        if double:
+            slope = jax.jvp(lambda A: first_state(A, B.T)[0], (A,), (A,))[1]
+            expected = directional_difference(lambda A: regression(A, B.T)[0], (A,), (A,))
+            assert_allclose(slope, expected, atol=1e-3)
+
+
+def test_a_channel_that_repeats_another_noise_and_all_adds_nothing():
+    def likelihood(copies):
+        model = jc.GaussianNoise(1, np.ones((copies, copies)), None, 1)
+        system = jc.LinearSystem(0.9, C=np.ones((copies, 1)))
+        return jc.kalman_filter(system, model, np.tile(noise(12, 1), copies)).log_likelihood
+
+    assert_allclose(likelihood(2), likelihood(1), rtol=1e-5)

@@ -76,7 +76,7 @@ def test_expected_cost_is_the_mean_of_rollouts(name):
     assert abs(totals.mean() - expected) < 4 * totals.std() / 200
 
 
-@pytest.mark.parametrize("ki", [None, 0.1])
+@pytest.mark.parametrize("ki", [None, 0, 0.1])
 def test_the_long_run_cost_is_the_limit_of_a_steps(x64, ki):
     system, model = jc.LinearSystem(0.8, 1, 2), jc.GaussianNoise(1, 0.5)
     controller, cost = jc.PID(0.1, ki, 0.05, reference=4), jc.QuadraticCost(1, 1, reference=2)
@@ -106,3 +106,19 @@ def test_expected_cost_refuses_what_has_no_formula():
         jc.expected_cost(system, jc.PID(np.eye(2, 3), limits=(-1, 1)), cost, model)
     with pytest.raises(jc.InputError, match="needs a QuadraticCost"):
         jc.expected_cost(system, jc.LinearController(np.zeros((2, 3))), jc.L1Cost(), model)
+
+
+def test_an_integral_gain_of_zero_has_no_slope_but_the_other_gains_do():
+    def average(kp, ki):
+        system, cost = jc.LinearSystem(0.5, 1), jc.QuadraticCost(1, 1)
+        return jc.expected_cost(system, jc.PID(kp, ki), cost, jc.GaussianNoise(1))
+
+    slopes = jax.grad(average, (0, 1))(0.0, 0.0)
+    assert_allclose(slopes, [-1 / 0.75**2, np.nan], rtol=1e-5)  # of (1 + k^2) / (1 - (0.5 - k)^2)
+
+
+def test_lqg_on_a_state_seen_without_noise_is_lqr():
+    system, cost, _ = setting(None)
+    model = jc.GaussianNoise(B @ B.T)
+    pair = jc.lqg(system, cost, model), jc.lqr(system, cost)
+    assert_allclose(*(jc.expected_cost(system, c, cost, model) for c in pair), rtol=1e-5)

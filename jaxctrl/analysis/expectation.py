@@ -25,7 +25,10 @@ from jaxctrl.linalg.lyapunov import lyapunov_with_error
 from jaxctrl.models.linear_system import LinearSystem, as_linear_system
 from jaxctrl.models.noise import GaussianNoise, as_noise
 
-_UNSTABLE = "The controller does not stabilise the plant, so the cost grows without bound."
+_UNSTABLE = (
+    "The controller does not stabilise the loop, its own state included, so there is no long run. "
+    "If the mode at fault is never excited, as with a redundant integrator, pass steps."
+)
 
 
 @settled
@@ -156,6 +159,17 @@ def _expectation(loop: _Loop, steps: int | None) -> tuple[Scalar, Error]:
     return total, jax.lax.stop_gradient(0 * total)
 
 
+@jax.custom_jvp
+def _without_rows(F: Square, held: Array) -> Square:
+    return jnp.where(held[:, None], 0, F)
+
+
+@_without_rows.defjvp
+def _(primals: tuple[Square, Array], tangents: tuple[Square, Array]) -> tuple[Square, Square]:
+    # A change to such a row, as from ki = 0, brings a marginal mode to life. That has no slope.
+    return _without_rows(*primals), tangents[0] * jnp.where(primals[1][:, None], jnp.nan, 1)
+
+
 def _long_run(loop: _Loop) -> tuple[Scalar, Error]:
     # A controller may treat its first step apart, so the loop is linearised at the second.
     start, t = loop.start(), jnp.int32(1)
@@ -166,7 +180,7 @@ def _long_run(loop: _Loop) -> tuple[Scalar, Error]:
     # An entry of the controller's state that nothing changes is a constant, not a marginal mode.
     held = jnp.all((identity == F) & (added == 0), axis=1) & (drift == 0)
     held &= jnp.arange(len(F)) >= loop.system.state_dim
-    F = jnp.where(held[:, None], 0, F)
+    F = _without_rows(F, held)
     covariance, error = lyapunov_with_error(F.T, added)
     mean = rebuild(point + solve(identity - F, drift[:, None])[:, 0])
     return loop.step(_Moments(mean, covariance), t)[3], error

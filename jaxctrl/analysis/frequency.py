@@ -14,7 +14,6 @@ from jaxctrl.base.tracing import compiled, precise, settled
 from jaxctrl.core.cost import Scalar
 from jaxctrl.linalg.balance import balanced_units
 from jaxctrl.linalg.dense import inverse, solve
-from jaxctrl.linalg.lyapunov import is_stable
 from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 
 Matrices = tuple[Array, Array, Array, Array]
@@ -94,7 +93,8 @@ def hinf_norm(system: LinearSystem) -> Scalar:
 @compiled
 def _stable_peak(system: LinearSystem) -> tuple[Scalar, Array]:
     matrices = _balanced(system)
-    return _peak(matrices), is_stable(matrices[0])
+    radius = jnp.abs(jnp.linalg.eigvals(jax.lax.stop_gradient(matrices[0]))).max()
+    return _peak(matrices), radius < 1 - 8 * jnp.finfo(radius.dtype).eps
 
 
 def _gain(matrices: Matrices, angle: Scalar) -> Scalar:

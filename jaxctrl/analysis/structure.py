@@ -12,7 +12,7 @@ from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.linalg.accuracy import Error, accurate
 from jaxctrl.linalg.balance import balanced_units
 from jaxctrl.linalg.dense import Square
-from jaxctrl.linalg.lyapunov import UNSTABLE_MATRIX, impulse_response, lyapunov_with_error
+from jaxctrl.linalg.lyapunov import explain_divergence, impulse_response, lyapunov_with_error
 from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 
 _TRIALS = 6
@@ -73,7 +73,7 @@ def observability_gramian(system: LinearSystem, *, steps: int | None = None) -> 
 
 def _gramian(A: Square, B: Array, steps: Any) -> Square:
     steps = None if steps is None else as_count(steps, "steps")
-    return accurate(*_sum_squares(A, B, steps), lambda: f"{UNSTABLE_MATRIX} Or pass fewer steps.")
+    return accurate(*_sum_squares(A, B, steps), lambda: explain_divergence(A))
 
 
 @compiled
@@ -110,7 +110,8 @@ def _spans(A: Square, B: Array) -> Bool[Array, ""]:
     def normalised(B: Array) -> Array:
         return B * inverse_root(jnp.sum(B**2, axis=0, keepdims=True))
 
-    units = balanced_units(A, jnp.sum(normalised(B) ** 2, axis=1), jnp.zeros_like(A[0]))
+    # B is made large, so that a state that it drives only weakly is rescaled too.
+    units = balanced_units(A, jnp.sum((1e3 * normalised(B)) ** 2, axis=1), jnp.zeros_like(A[0]))
     data = jnp.hstack([A * units[None] / units[:, None], normalised(B / units[:, None])])
     jostles = jax.random.uniform(jax.random.key(0), (_TRIALS, *data.shape), A.dtype, -eps, eps)
     As, Bs = jnp.split(data[None] + 2 * jostles * data[None], [n], axis=2)

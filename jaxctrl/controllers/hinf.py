@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_array, as_positive
-from jaxctrl.base.errors import InputError, StabilityError, checked, is_traced, nan_unless
+from jaxctrl.base.errors import InputError, nan_unless
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.quadratic import (
@@ -18,7 +18,7 @@ from jaxctrl.controllers.quadratic import (
     riccati,
 )
 from jaxctrl.core.cost import Scalar, as_cost
-from jaxctrl.linalg.accuracy import TOLERANCE
+from jaxctrl.linalg.accuracy import NO_DIGITS, TOLERANCE, Error, accurate
 from jaxctrl.linalg.dense import Square, cholesky
 from jaxctrl.linalg.lyapunov import is_stable
 from jaxctrl.linalg.riccati import Gain, Riccati, stabilising_solution
@@ -26,6 +26,8 @@ from jaxctrl.models.linear_system import LinearSystem
 
 # The gain is ill-conditioned at the least level, so the default design backs off by this factor.
 _BACK_OFF = 1.01
+# For the same reason, the estimated error of its Riccati solution is held to a looser bound.
+_TOLERANCE = 0.02
 # The search covers levels up to this multiple of its lower bound.
 _WIDEST = 2.0**24
 
@@ -57,13 +59,16 @@ def hinf(
 
     Raises:
         StabilityError: no gain achieves the level. Under a transformation K is NaN instead.
+        PrecisionError: the design is too badly conditioned for this dtype.
     """
     game = _read_game(system, cost, disturbance_matrix)
     level = _BACK_OFF * _least_level(game) if level is None else as_positive(level, "level")
-    K, achieved = _design(game, level)
-    hint = "" if is_traced(achieved) or achieved else f" The least is {_least_level(game):.6g}."
-    error = StabilityError(f"No gain achieves this H-infinity level.{hint}")
-    return HInfinityController(*checked((K, level), achieved, error))
+
+    def explain() -> str:
+        return f"No gain achieves this H-infinity level. The least is {_least_level(game):.6g}."
+
+    K, error = _design(game, level)
+    return HInfinityController(*accurate((K, level), error, explain, _TOLERANCE))
 
 
 @settled
@@ -81,8 +86,8 @@ class _Game(NamedTuple):
     model: QuadraticModel  # LQR's
     E: Float[Array, "n k"]
 
-    def play(self, level: Scalar) -> tuple[Square, Gain, Bool[Array, ""]]:
-        """The value, the controller's gain, and whether they make a saddle point."""
+    def play(self, level: Scalar) -> tuple[Square, Gain, Error]:
+        """The value, the controller's gain and their error, which is NaN off a saddle point."""
         A, B, Q, R, S = alone = riccati(self.system.A, self.system.B, self.model.weights)
         E, identity = self.E / level, jnp.eye(self.E.shape[1], dtype=A.dtype)
         both = jnp.hstack([B, E]), jax.scipy.linalg.block_diag(R, -identity)
@@ -90,7 +95,7 @@ class _Game(NamedTuple):
         P, error = stabilising_solution(problem)
         K = problem.gain(P)[: len(R)]
         concave, convex = is_definite(identity - E.T @ P @ E), is_definite(alone.curvature(P))
-        return P, K, (error <= TOLERANCE) & concave & convex & is_stable(alone.closed(K))
+        return P, K, nan_unless(concave & convex & is_stable(alone.closed(K)), error)
 
 
 def _read_game(system: LinearSystem, cost: Any, E: Any) -> _Game:
@@ -105,13 +110,20 @@ def _read_game(system: LinearSystem, cost: Any, E: Any) -> _Game:
 
 
 @compiled
-def _design(game: _Game, level: Scalar) -> tuple[Gain, Bool[Array, ""]]:
+def _design(game: _Game, level: Scalar) -> tuple[Gain, Error]:
     game, level = cast((game, level), float_dtype(game.system))
     return game.play(level)[1:]
 
 
-@compiled
 def _least_level(game: _Game) -> Scalar:
+    least = _bisect(game)
+    # The bisection takes lost digits for a level too low. It is believed if they return nearby.
+    error = jnp.where(least == 0, 0, _design(game, _BACK_OFF * least)[1])
+    return accurate(least, error, lambda: "No H-infinity level could be achieved.", _TOLERANCE)
+
+
+@compiled
+def _bisect(game: _Game) -> Scalar:
     game = cast(game, dtype := float_dtype(game.system))
     fixed = jax.lax.stop_gradient(game)
     width = 1 + 4 * jnp.finfo(dtype).eps ** 0.5
@@ -119,7 +131,7 @@ def _least_level(game: _Game) -> Scalar:
     def narrow(bracket: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
         low, high = bracket
         middle = jnp.sqrt(low) * jnp.sqrt(high)
-        achieved = fixed.play(middle)[2]
+        achieved = fixed.play(middle)[2] < NO_DIGITS
         return jnp.where(achieved, low, middle), jnp.where(achieved, middle, high)
 
     # One push along a column of E already costs this much under the best response to it.

@@ -3,6 +3,7 @@
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import check_covers
@@ -98,7 +99,10 @@ def lqg(
     if steps is not None:
         check_covers(steps, {"noise": noise.steps})
     gain, mean = _filter(system, noise, regulator.steps)
-    gain = steady_state_kalman(system, noise).filter_gain if gain is None else gain
+    if system.observes == "state" and noise.measurement is None:
+        gain = jnp.eye(len(mean), dtype=mean.dtype)  # there is nothing to filter
+    elif gain is None:
+        gain = steady_state_kalman(system, noise).filter_gain
     return LQGController(system, regulator, gain, mean, not late if current is None else current)
 
 

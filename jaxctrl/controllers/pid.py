@@ -38,7 +38,7 @@ class PID(Controller):
     """
 
     kp: Float[Array, "m p"]
-    ki: Float[Array, "m p"]
+    ki: Float[Array, "m p"] | None
     kd: Float[Array, "m p"]
     reference: Float[Array, "*T p"]
     limits: tuple[Array, Array] | None
@@ -58,7 +58,7 @@ class PID(Controller):
     ):
         self.kp = as_array(kp, "kp", ("m", "p"))
         zero, p = jnp.zeros_like(self.kp), self.kp.shape[1]
-        self.ki = zero if ki is None else as_array(ki, "ki", zero.shape)
+        self.ki = None if ki is None else as_array(ki, "ki", zero.shape)
         self.kd = zero if kd is None else as_array(kd, "kd", zero.shape)
         reference = zero[0] if reference is None else as_array(reference, "reference")
         is_series = p == 1 and reference.size > 1 and reference.ndim == 1
@@ -88,7 +88,7 @@ class PID(Controller):
     def _wanted(self, state: PIDState, t: Time) -> tuple[Action, Action]:
         """The action before any limit, and this step's addition to the integral."""
         error = at_step(self.reference, 1, t) - state.previous
-        addition = self.dt * times(self.ki, error)
+        addition = 0 * state.integral if self.ki is None else self.dt * times(self.ki, error)
         action = times(self.kp, error) + state.integral + addition - times(self.kd, state.rate)
         return action, addition
 
@@ -102,6 +102,8 @@ class PID(Controller):
         return u, state
 
     def update(self, state: PIDState, feedback: Feedback) -> PIDState:
+        if self.ki is None:
+            return state._replace(integral=jnp.zeros_like(state.integral))
         wanted, addition = self._wanted(state, feedback.t)
         excess = wanted - feedback.action
         refused = jnp.where(jnp.abs(excess) < jnp.abs(addition), excess, addition)

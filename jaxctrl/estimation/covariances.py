@@ -64,8 +64,11 @@ def _forward(correct: _Correct, prior: Spread, matrices: tuple, seen: Array | No
 def _backward(correct: _Correct, later: Spread, matrices: tuple, _: None) -> _Stage:
     """Rauch, Tung and Striebel's step: each state is observed through the one after it."""
     A, process, filtered = matrices
-    correction = correct(filtered, A, process)
-    return _Stage(correction, propagate(later, correction.gain, correction.spread))
+    # Without process noise the gain would be A's inverse, and magnify rounding without end. Noise
+    # at the level of that rounding stops it at the modes that have died out.
+    blur = max(jnp.finfo(A.dtype).eps, 1e-13) * jax.lax.stop_gradient(diagonal(later.covariance))
+    correction = correct(filtered, A, process.widened(blur))
+    return _Stage(correction, propagate(later.widened(blur), correction.gain, correction.spread))
 
 
 def _spreads(model: Model, rooted: bool) -> tuple[Spread, tuple]:

@@ -110,13 +110,13 @@ def _estimate(
         seen = present if masked else None
         found = covariances(model, seen, steps, report)
         record = jnp.where(present, outputs, 0), inputs, seen
-        filtered, predicted, densities = _filter_means(system, prior_mean, found, *record)
+        filtered, predicted, moves, densities = _filter_means(system, prior_mean, found, *record)
         means, spreads = filtered, found.reported
         if report == "predicted":
             means = jnp.concatenate([prior_mean[None], predicted])
             spreads = jnp.concatenate([model.prior[None], spreads])
         if found.smoother_gains is not None:
-            means = _smooth_means(found.smoother_gains, filtered, predicted)
+            means = filtered + _revisions(found.smoother_gains, moves)
         # Flat, or XLA lays a batch out by time in both branches below, and transposes it after.
         return Estimates(means, spreads.ravel(), densities.sum())
 
@@ -144,14 +144,14 @@ def filter_model(system: LinearSystem, noise: GaussianNoise) -> tuple[Model, Sta
 
 def _filter_means(
     system: LinearSystem, start: State, found: Covariances, *record: Array | None
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, ...]:
     def step(mean: State, matrices: tuple, row: tuple) -> tuple[State, tuple]:
         (A, B, C, D), (gain, whitener, y, u, seen) = matrices, row
         innovation = y - times(C, mean) - (0 if u is None else times(D, u))
         innovation = innovation if seen is None else jnp.where(seen, innovation, 0)
-        filtered = mean + times(gain, innovation)
+        filtered = mean + (move := times(gain, innovation))
         predicted = times(A, filtered) + (0 if u is None else times(B, u))
-        return predicted, (filtered, predicted, log_density(whitener, innovation, seen))
+        return predicted, (filtered, predicted, move, log_density(whitener, innovation, seen))
 
     matrices, rows = (system.A, system.B, system.C, system.D), (*found[:2], *record)
     return vectorised_on_cpu(lambda: scan_schedule(step, start, matrices, rows, len(found.gains)))[
@@ -159,10 +159,11 @@ def _filter_means(
     ]
 
 
-def _smooth_means(gains: Array, filtered: Array, predicted: Array) -> Float[Array, "T n"]:
-    def step(later: State, row: tuple) -> tuple[State, State]:
-        gain, filtered, predicted = row
-        mean = filtered + times(gain, later - predicted)
-        return mean, mean
+def _revisions(gains: Float[Array, "T n n"], moves: Float[Array, "T n"]) -> Float[Array, "T n"]:
+    """What later outputs add to each filtered mean, from how far each one moved its own."""
 
-    return jax.lax.scan(step, predicted[-1], (gains, filtered, predicted), reverse=True)[1]
+    def step(later: State, row: tuple) -> tuple[State, State]:
+        revision = times(row[0], later)
+        return revision + row[1], revision
+
+    return jax.lax.scan(step, jnp.zeros_like(moves[0]), (gains, moves), reverse=True)[1]

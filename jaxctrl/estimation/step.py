@@ -27,6 +27,13 @@ class Spread(NamedTuple):
     def of(cls, covariance: Square, rooted: bool = True) -> "Spread":
         return cls(covariance, covariance_root(covariance) if rooted else None)
 
+    def widened(self, variances: Float[Array, " n"]) -> "Spread":
+        """Add independent noise to each channel."""
+        covariance = self.covariance + jnp.diag(variances)
+        if self.root is None:
+            return Spread(covariance)
+        return Spread(covariance, jnp.hstack([self.root, jnp.diag(jnp.sqrt(variances))]))
+
     def only(self, kept: Bool[Array, " n"]) -> "Spread":
         """Replace the other channels by independent noise of unit variance."""
         identity = jnp.eye(len(kept), dtype=self.covariance.dtype)
@@ -76,10 +83,10 @@ def _condition_roots(prior: Spread, C: Float[Array, "p n"], noise: Spread) -> Co
     # The last p columns record each row as a combination of the observations.
     observed = jnp.hstack([C @ prior.root, noise.root, jnp.eye(p, dtype=C.dtype)])
     rows = jnp.vstack([observed, jnp.pad(prior.root, ((0, 0), (0, noise.root.shape[1] + p)))])
-    rounding = (16 * jnp.finfo(C.dtype).eps) ** 2 * jnp.sum(
-        C**2 * diagonal(prior.covariance)[None], 1
-    )
-    negligible = jnp.where(diagonal(noise.covariance) > 0, 0, rounding)
+    # A channel is certain if its variance is the rounding of its noise or, with none, of the state.
+    eps, noisiness = jnp.finfo(C.dtype).eps, diagonal(noise.covariance)
+    rounding = (16 * eps) ** 2 * times(C**2, diagonal(prior.covariance))
+    negligible = jnp.where(noisiness > 0, 64 * eps * noisiness, rounding)
     index = jnp.arange(len(rows))[:, None]
 
     def remove(k: Array, rows: Array) -> Array:

@@ -19,7 +19,7 @@ Tree = TypeVar("Tree")
 Error = Float[Array, ""]  # relative; NaN if there is no solution
 
 TOLERANCE = 2e-3
-_NO_DIGITS = 0.3
+NO_DIGITS = 0.3
 ENABLE_FLOAT64 = (
     "Enable float64 with jax.config.update('jax_enable_x64', True), and pass float64 arrays."
 )
@@ -61,11 +61,12 @@ def accurate(
     estimate, single = float(np.asarray(error)), error.dtype == np.float32
     if estimate <= tolerance:
         return result
-    if not estimate < _NO_DIGITS:
+    if not estimate < NO_DIGITS:
         hint = f" If that is not so, float32 is too coarse for this problem. {ENABLE_FLOAT64}"
         raise StabilityError(explain() + hint * single)
-    remedy = ENABLE_FLOAT64 if single else "Remove that mode, or sample less often."
+    remedy = ENABLE_FLOAT64 if single else "Remove that mode, or change the basis."
     raise PrecisionError(
         f"{error.dtype} cannot solve this problem: rounding may leave a relative error of "
-        f"{estimate:.0e}. A mode is very near the unit circle, or barely controllable. {remedy}"
+        f"{estimate:.0e}. A mode is very near the unit circle or barely controllable, or the "
+        f"state's basis is ill-conditioned, as a companion form's is. {remedy}"
     )

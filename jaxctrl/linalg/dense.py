@@ -13,15 +13,15 @@ from jaxctrl.base.tracing import precise
 Square = Float[Array, "n n"]
 
 # Up to these sizes a library call is all overhead, so the arithmetic is spelled out.
-TINY_PRODUCT = 7
-SMALL_FACTOR = 12
+_FEW_TERMS, _SMALL_PRODUCT = 7, 2**13
+_SMALL_FACTOR = 12
 
 
 def product(*factors: Float[Array, "_ _"]) -> Float[Array, "_ _"]:
     """The matrix product, taken from the left."""
     left, *rest = factors
     for right in rest:
-        if max(len(left), *right.shape) <= TINY_PRODUCT and len(right):
+        if 0 < len(right) <= _FEW_TERMS and left.size * right.shape[1] <= _SMALL_PRODUCT:
             first, *terms = (left[:, k, None] * right[None, k] for k in range(len(right)))
             left = sum(terms, first)
         else:
@@ -67,7 +67,7 @@ def solve(matrix: Square, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
 def inverse(matrix: Square) -> Square:
     """The inverse, with partial pivoting. Not finite if the matrix is singular."""
     n, index = len(matrix), jnp.arange(len(matrix))
-    if n > SMALL_FACTOR:
+    if n > _SMALL_FACTOR:
         return _lapack_inverse(matrix)
 
     # Gauss-Jordan elimination in place. Rows stay where they are until the end.
@@ -101,7 +101,7 @@ def _(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
 def cholesky(matrix: Square) -> tuple[Square, Square]:
     """The lower triangular L with `L L' = matrix`, and its inverse. NaN unless that is definite."""
     n, index = len(matrix), jnp.arange(len(matrix))[:, None]
-    if n > SMALL_FACTOR:
+    if n > _SMALL_FACTOR:
         return _lapack_cholesky(matrix)
 
     def eliminate(k: Array, rows: Array) -> Array:

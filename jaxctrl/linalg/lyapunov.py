@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.checks import read_array
@@ -13,10 +14,19 @@ from jaxctrl.linalg.accuracy import Error, accurate, rounding_forcing, share_of
 from jaxctrl.linalg.balance import balanced_units
 from jaxctrl.linalg.dense import Square, product
 
-UNSTABLE_MATRIX = (
-    "A is not stable: it has an eigenvalue on or outside the unit circle, so the sum over time "
-    "that is asked for does not converge. If A is a continuous-time model, discretise it first."
-)
+
+def explain_divergence(A: Any) -> str:
+    """Why the powers of a known matrix did not die out."""
+    radius = np.abs(np.linalg.eigvals(np.asarray(A, float))).max()
+    if radius < 1 - 1e-6:
+        return (
+            f"A is stable, with spectral radius {radius:.4g}, but rounding swamps its powers in "
+            "this basis, as in a companion form. Change to a Schur basis with scipy.linalg.schur."
+        )
+    return (
+        "A is not stable: it has an eigenvalue on or outside the unit circle, so the sum over time "
+        "does not converge. If A is a continuous-time model, discretise it first."
+    )
 
 
 @settled
@@ -31,7 +41,9 @@ def solve_lyapunov(A: Any, Q: Any) -> Square:
         PrecisionError: rounding in this dtype could spoil the third digit of X.
     """
     A = read_array(A, "A", ("n", "n"))
-    return accurate(*_solve_transposed(A, read_array(Q, "Q", A.shape)), lambda: UNSTABLE_MATRIX)
+    return accurate(
+        *_solve_transposed(A, read_array(Q, "Q", A.shape)), lambda: explain_divergence(A)
+    )
 
 
 @jax.jit

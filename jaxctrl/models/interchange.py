@@ -14,13 +14,16 @@ def from_statespace(model: Any, *, dt: Any = None) -> LinearSystem:
     A continuous model needs `dt`, and is sampled with a zero-order hold. A model whose output is
     exactly its state becomes a plant whose state is seen.
     """
-    model = model.to_ss() if hasattr(model, "to_ss") and not hasattr(model, "A") else model
+    has_no_basis = hasattr(model, "to_ss") and not hasattr(model, "A")
+    model = model.to_ss() if has_no_basis else model
     if not all(hasattr(model, name) for name in ("A", "B", "C", "D", "dt")):
         raise InputError(
             f"model must come from python-control or SciPy, but is a {type(model).__name__}."
         )
     shows_state = np.array_equal(model.C, np.eye(len(model.A)))
     matrices = model.A, model.B, None if shows_state else model.C, model.D
+    if has_no_basis:
+        matrices = *_in_schur_basis(model.A, model.B, model.C), model.D
     # Both libraries write True for a discrete model with no sample time.
     if model.dt is True:
         return LinearSystem(*matrices, dt=dt)
@@ -36,11 +39,22 @@ def from_statespace(model: Any, *, dt: Any = None) -> LinearSystem:
     return LinearSystem.from_continuous(*matrices, dt=dt)
 
 
+def _in_schur_basis(A: np.ndarray, B: np.ndarray, C: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The companion form that a transfer function is given loses its poles to rounding."""
+    import scipy.linalg
+
+    balanced, scaling = scipy.linalg.matrix_balance(A)
+    triangular, rotation = scipy.linalg.schur(balanced)[:2]
+    return triangular, rotation.T @ np.linalg.solve(scaling, B), C @ scaling @ rotation
+
+
 def to_control(system: LinearSystem) -> Any:
     """The same plant as a discrete `control.StateSpace`."""
     import control  # pyright: ignore[reportMissingImports]
 
     matrices, dt = _exported(system)
+    if system.action_dim == 0:
+        raise InputError("python-control needs an input. Give the plant a B of zeros.")
     return control.StateSpace(*matrices, dt, remove_useless_states=False)
 
 
