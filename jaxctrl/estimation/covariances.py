@@ -65,8 +65,9 @@ def _backward(correct: _Correct, later: Spread, matrices: tuple, _: None) -> _St
     """Rauch, Tung and Striebel's step: each state is observed through the one after it."""
     A, process, filtered = matrices
     # Without process noise the gain would be A's inverse, and magnify rounding without end. Noise
-    # at the level of that rounding stops it at the modes that have died out.
-    blur = max(jnp.finfo(A.dtype).eps, 1e-13) * jax.lax.stop_gradient(diagonal(later.covariance))
+    # at the level of that rounding stops it at the modes that have died out or underflowed.
+    info, variances = jnp.finfo(A.dtype), jax.lax.stop_gradient(diagonal(later.covariance))
+    blur = max(info.eps, 1e-13) * variances + info.tiny / info.eps
     correction = correct(filtered, A, process.widened(blur))
     return _Stage(correction, propagate(later.widened(blur), correction.gain, correction.spread))
 
@@ -137,7 +138,7 @@ def _sweep(
         variances = diagonal(onward.covariance)
         deviations = jnp.sqrt(variances)[:, None]
         rooted = onward.root is not None
-        place = onward.root if rooted else onward.covariance
+        place = onward.covariance if onward.root is None else onward.root
         rounding = eps * (deviations if rooted else deviations * deviations.T)
         still = may_rest and jnp.all(jnp.abs(place - last.anchor) <= _ROUNDINGS * rounding)
         still &= jnp.isfinite(variances).all()
@@ -211,7 +212,7 @@ def _slopes(step: _Step, stages: _Stage, start: tuple, matrices: tuple, seen: Se
         def known_step(spread: Spread, now: tuple) -> _Stage:
             return step(functools.partial(linearised, stage.correction), spread, now, seen)
 
-        _, slope = jax.jvp(known_step, *zip(spread, now, strict=True))
+        _, slope = jax.jvp(known_step, (spread[0], now[0]), (spread[1], now[1]))
         return (stage.onward, slope.onward), slope
 
     steps = len(stages.onward.covariance)

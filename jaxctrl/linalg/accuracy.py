@@ -5,7 +5,7 @@ An error E in `P = F' P F + Q` moves P by the Lyapunov solution for E. If E lies
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -42,7 +42,7 @@ def share_of(bound: Square, P: Square, Q: Square) -> Error:
     return jnp.max(ratio(moves, _sizes(P, Q, jnp.finfo(P.dtype).eps ** 0.5), otherwise=moves))
 
 
-def _sizes(P: Square, Q: Square, floor: float) -> Float[Array, " n"]:
+def _sizes(P: Square, Q: Square, floor: Any) -> Float[Array, " n"]:
     """P's diagonal, in effect, even where it is zero because P is indefinite or Q cancelled."""
     largest, in_row = jnp.max(jnp.abs(P)), jnp.max(jnp.abs(P), axis=1)
     entries = jnp.maximum(jnp.abs(diagonal(P)), jnp.abs(diagonal(Q)))
