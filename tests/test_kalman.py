@@ -304,7 +304,7 @@ def test_errors_name_the_cause(call, message):
 
 @pytest.mark.parametrize(("double", "tolerance"), [(True, 1e-5), (False, 5e-3)])
 def test_the_smoother_without_process_noise_is_least_squares_for_the_first_state(double, tolerance):
-    y = noise(100, 1)
+    y = noise(100 if double else 1500, 1)  # long enough for float32's variances to underflow
 
     def regression(A, C):
         H = np.vstack([C @ np.linalg.matrix_power(A, k) for k in range(len(y))])

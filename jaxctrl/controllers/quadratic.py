@@ -117,7 +117,7 @@ def is_definite(matrix: Square) -> Array:
 
 def _slopes(cost: Cost, B: Array, t: Time) -> tuple[State, Action]:
     """The linear terms of a quadratic cost."""
-    return jax.grad(lambda z: cost(*z, t))((jnp.zeros_like(B[:, 0]), jnp.zeros_like(B[0])))
+    return jax.grad(lambda z: cost(z[0], z[1], t))((jnp.zeros_like(B[:, 0]), jnp.zeros_like(B[0])))
 
 
 def steady_tracking(

@@ -14,7 +14,7 @@ Square = Float[Array, "n n"]
 
 # Up to these sizes a library call is all overhead, so the arithmetic is spelled out.
 _FEW_TERMS, _SMALL_PRODUCT = 7, 2**13
-_SMALL_FACTOR = 12
+_UNROLLED_FACTOR, _SMALL_FACTOR = 4, 12
 
 
 def product(*factors: Float[Array, "_ _"]) -> Float[Array, "_ _"]:
@@ -109,7 +109,7 @@ def cholesky(matrix: Square) -> tuple[Square, Square]:
         return jnp.where(index == k, row, rows - jnp.where(index > k, row.T[:n], 0) * row)
 
     start = jnp.hstack([matrix, jnp.eye(n, dtype=matrix.dtype)])
-    rows = jax.lax.fori_loop(0, n, eliminate, start, unroll=n <= 4)
+    rows = jax.lax.fori_loop(0, n, eliminate, start, unroll=n <= _UNROLLED_FACTOR)
     return jnp.tril(rows[:, :n].T), rows[:, n:]
 
 

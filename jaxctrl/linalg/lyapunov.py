@@ -41,9 +41,8 @@ def solve_lyapunov(A: Any, Q: Any) -> Square:
         PrecisionError: rounding in this dtype could spoil the third digit of X.
     """
     A = read_array(A, "A", ("n", "n"))
-    return accurate(
-        *_solve_transposed(A, read_array(Q, "Q", A.shape)), lambda: explain_divergence(A)
-    )
+    X, error = _solve_transposed(A, read_array(Q, "Q", A.shape))
+    return accurate(X, error, lambda: explain_divergence(A))
 
 
 @jax.jit

@@ -85,7 +85,8 @@ def solve_dare(A: Any, B: Any, Q: Any, R: Any, S: Any = None) -> Square:
     n, m = B.shape
     Q, R = read_symmetric(Q, "Q", (n, n)), read_symmetric(R, "R", (m, m))
     given = A, B, Q, R, None if S is None else read_array(S, "S", (n, m))
-    return accurate(*_solve(*given), lambda: compiled(_problem)(*given).explain())
+    P, error = _solve(*given)
+    return accurate(P, error, lambda: compiled(_problem)(*given).explain())
 
 
 def _problem(*given: Any) -> Riccati:

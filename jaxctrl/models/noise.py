@@ -67,7 +67,8 @@ class GaussianNoise(Disturbance):
 
     def prepared(self) -> Disturbance:
         covariances = self.process, self.measurement, self.initial_covariance
-        return _Sampler(*jax.tree.map(covariance_root, covariances), self.initial_mean)
+        process, measurement, prior = jax.tree.map(covariance_root, covariances)
+        return _Sampler(process, measurement, prior, self.initial_mean)
 
     def step(self, state: Any, zero: Signal, x: State, u: Action, t: Time) -> tuple[Signal, PyTree]:
         return self.prepared().step(state, zero, x, u, t)

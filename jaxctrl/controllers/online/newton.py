@@ -176,8 +176,9 @@ def newton_learner(
     best, weights = model, model.weights
     # The gain's unit weights may be far from the cost's own, which the curvature has to follow.
     stand_in = None if cost is None else cast(cost, weights.dtype).stand_in(*system.B.shape)
-    if stand_in is not None and not is_quadratic(cost):
-        weights, K_is_lqr = stand_in.quadratic_weights(), False
+    own = None if stand_in is None or is_quadratic(cost) else stand_in.quadratic_weights()
+    if own is not None:
+        weights, K_is_lqr = own, False
     if not K_is_lqr:
         best = optimal_model(system, weights)[0]
         # LQR has no gain if the weights ignore a mode on the unit circle. K then has to do.
