@@ -59,11 +59,8 @@ def expected_cost(
         name = type(controller).__name__
         raise InputError(f"This {name} is not linear, so it has no formula. Average rollouts.")
     parts = {"system": system, "controller": controller, "cost": cost, "noise": noise}
-    limits = {name: part.steps for name, part in parts.items()}
-    if steps is not None:
-        check_covers(steps := as_count(steps, "steps"), limits)
-    elif varying := [name for name, limit in limits.items() if limit is not None]:
-        raise InputError(f"The {varying[0]} varies in time, so the horizon is finite: pass steps.")
+    steps = None if steps is None else as_count(steps, "steps")
+    check_covers(steps, {name: part.steps for name, part in parts.items()})
     explain = _UNSTABLE if steps is None else "The expected cost overflowed. Stabilise the plant."
     return accurate(*_expectation(_Loop(**parts), steps), lambda: explain)
 

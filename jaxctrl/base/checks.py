@@ -128,10 +128,14 @@ def as_box(box: Any, name: str) -> tuple[Array, Array] | None:
     return checked((low, high), low <= high, InputError(f"{name} has a low above its high."))
 
 
-def check_covers(steps: int, limits: dict[str, int | None]) -> None:
-    """Refuse a length that outruns the data of any named part."""
+def check_covers(steps: int | None, limits: dict[str, int | None]) -> None:
+    """Refuse a length that outruns the data of any named part. None is an endless one."""
     for name, limit in limits.items():
-        if limit is not None and limit < steps:
+        if limit is None:
+            continue
+        if steps is None:
+            raise InputError(f"The {name} varies in time, so the horizon is finite: pass steps.")
+        if limit < steps:
             raise InputError(f"This needs {steps} steps, but the {name} covers only {limit}.")
 
 

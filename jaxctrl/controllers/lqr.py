@@ -39,15 +39,11 @@ def lqr(system: LinearSystem, cost: Any, *, steps: int | None = None) -> LinearC
     system, cost = as_linear_system(system), as_cost(cost)
     if not is_quadratic(cost):
         raise InputError("lqr needs a QuadraticCost. GPC takes any convex cost.")
-    limits = {"system": system.steps, "cost": cost.steps}
+    steps = None if steps is None else as_count(steps, "steps", least=1)
+    check_covers(steps, {"system": system.steps, "cost": cost.steps})
     if steps is None:
-        if varying := [name for name, limit in limits.items() if limit is not None]:
-            raise InputError(
-                f"The {varying[0]} varies in time, so the horizon is finite: pass steps."
-            )
         model = quadratic_model(system, cost, tolerance=TOLERANCE)
         return LinearController(model.K, _offset(system, cost, model) if cost.has_target else None)
-    check_covers(steps := as_count(steps, "steps", least=1), limits)
     check_design(system, cost)
     K, offsets, found = _schedule(system, cost, steps)
     error = InputError(f"{NO_BEST_ACTION} Or the cost overflowed on a mode that no input reaches.")
