@@ -1,6 +1,7 @@
 """Differentiable control on JAX."""
 
-from jaxctrl import disturbances, plants
+from jaxctrl import disturbances, excitation, plants
+from jaxctrl.analysis.distance import system_distance
 from jaxctrl.analysis.expectation import expected_cost
 from jaxctrl.analysis.frequency import frequency_response, h2_norm, hinf_norm
 from jaxctrl.analysis.hindsight import best_disturbance_action, best_linear
@@ -17,11 +18,13 @@ from jaxctrl.analysis.structure import (
 )
 from jaxctrl.base.errors import (
     DivergenceError,
+    InfeasibleError,
     InputError,
     JaxctrlError,
     PrecisionError,
     StabilityError,
 )
+from jaxctrl.controllers.adaptive import AdaptiveLQR
 from jaxctrl.controllers.disturbance_action import DisturbanceActionController
 from jaxctrl.controllers.hinf import HInfinityController, hinf, least_hinf_level
 from jaxctrl.controllers.linear import LinearController
@@ -33,6 +36,7 @@ from jaxctrl.controllers.online.learner import Learner
 from jaxctrl.controllers.online.paper import paper_gpc
 from jaxctrl.controllers.open_loop import OpenLoop
 from jaxctrl.controllers.pid import PID
+from jaxctrl.controllers.robust import robust_lqr
 from jaxctrl.core.controller import Controller, Feedback
 from jaxctrl.core.cost import AdversarialCost, Cost
 from jaxctrl.core.disturbance import Disturbance
@@ -42,9 +46,22 @@ from jaxctrl.core.rollout import Run, rollout
 from jaxctrl.core.system import System
 from jaxctrl.estimation.kalman import Estimates, kalman_filter, kalman_predictor, kalman_smoother
 from jaxctrl.estimation.steady import SteadyKalman, steady_state_kalman
+from jaxctrl.identification.bilinear import BilinearEstimate, identify_bilinear
+from jaxctrl.identification.dynamics import (
+    DynamicsEstimate,
+    ErrorRadii,
+    error_radii,
+    identify_dynamics,
+)
+from jaxctrl.identification.linear import identify
+from jaxctrl.identification.markov import MarkovEstimate, identify_markov
+from jaxctrl.identification.model import IdentifiedModel
+from jaxctrl.identification.realisation import ho_kalman
+from jaxctrl.identification.recursive import RecursiveDynamics
 from jaxctrl.linalg.certificate import StrongStability, strong_stability
 from jaxctrl.linalg.lyapunov import solve_lyapunov
 from jaxctrl.linalg.riccati import solve_dare
+from jaxctrl.models.bilinear_system import BilinearSystem
 from jaxctrl.models.costs import HuberCost, L1Cost, QuadraticCost, SoftBounds
 from jaxctrl.models.interchange import from_statespace, to_control, to_scipy
 from jaxctrl.models.linear_system import LinearSystem
@@ -53,18 +70,25 @@ from jaxctrl.models.noise import GaussianNoise
 __all__ = [
     "GPC",
     "PID",
+    "AdaptiveLQR",
     "AdversarialCost",
+    "BilinearEstimate",
+    "BilinearSystem",
     "Controller",
     "Cost",
     "Disturbance",
     "DisturbanceActionController",
     "DivergenceError",
     "Driver",
+    "DynamicsEstimate",
+    "ErrorRadii",
     "Estimates",
     "Feedback",
     "GaussianNoise",
     "HInfinityController",
     "HuberCost",
+    "IdentifiedModel",
+    "InfeasibleError",
     "InputError",
     "JaxctrlError",
     "L1Cost",
@@ -73,9 +97,11 @@ __all__ = [
     "LinearController",
     "LinearSystem",
     "LoopState",
+    "MarkovEstimate",
     "OpenLoop",
     "PrecisionError",
     "QuadraticCost",
+    "RecursiveDynamics",
     "Run",
     "SoftBounds",
     "StabilityError",
@@ -88,12 +114,19 @@ __all__ = [
     "controllability_gramian",
     "controllability_matrix",
     "disturbances",
+    "error_radii",
+    "excitation",
     "expected_cost",
     "frequency_response",
     "from_statespace",
     "h2_norm",
     "hinf",
     "hinf_norm",
+    "ho_kalman",
+    "identify",
+    "identify_bilinear",
+    "identify_dynamics",
+    "identify_markov",
     "is_controllable",
     "is_observable",
     "kalman_filter",
@@ -110,11 +143,13 @@ __all__ = [
     "plants",
     "poles",
     "regret",
+    "robust_lqr",
     "rollout",
     "solve_dare",
     "solve_lyapunov",
     "steady_state_kalman",
     "strong_stability",
+    "system_distance",
     "to_control",
     "to_scipy",
 ]

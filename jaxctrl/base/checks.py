@@ -6,7 +6,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxctrl.base.errors import InputError, checked, is_traced
 from jaxctrl.base.tracing import settled
@@ -150,3 +150,12 @@ def as_count(value: Any, name: str, least: int = 0) -> int:
     if count < least:
         raise InputError(f"{name} must be at least {least}, but is {count}.")
     return count
+
+
+def as_key(key: Any) -> PRNGKeyArray:
+    """Refuse anything but one JAX key, of either kind."""
+    if isinstance(key, Array | np.ndarray):
+        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if key.ndim == 0 if typed else key.shape == (2,) and key.dtype == jnp.uint32:
+            return jnp.asarray(key)
+    raise InputError(f"key must be one JAX key, such as jax.random.key(0), but is {key!r}.")

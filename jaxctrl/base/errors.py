@@ -24,6 +24,10 @@ class StabilityError(JaxctrlError, ValueError):
     """A plant cannot be stabilised, or a gain does not stabilise it."""
 
 
+class InfeasibleError(JaxctrlError, ValueError):
+    """No design meets what was asked of it."""
+
+
 class PrecisionError(JaxctrlError, ArithmeticError):
     """A problem is too badly conditioned for its dtype."""
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from jaxctrl.base.checks import as_array, as_count, as_series, check_covers
+from jaxctrl.base.checks import as_array, as_count, as_key, as_series, check_covers
 from jaxctrl.base.errors import DivergenceError, InputError, is_traced, nan_unless
 from jaxctrl.base.numerics import RunningSum
 from jaxctrl.base.tracing import cast, compiled, float_dtype, vectorised_on_cpu
@@ -97,8 +97,7 @@ def rollout(
     cost = cost if isinstance(cost, AdversarialCost) else as_cost(cost)
     disturbance, rows, steps = _read_disturbance(w, steps, system.state_dim)
     x0 = None if x0 is None else as_array(x0, "x0", (system.state_dim,))
-    if key is not None and not (eqx.is_array(key) and _is_key(key)):
-        raise InputError(f"key must be one JAX key, such as jax.random.key(0), but is {key!r}.")
+    key = None if key is None else as_key(key)
     if start is not None and not isinstance(start, LoopState):
         raise InputError(f"start must be a run's `final`, but is a {type(start).__name__}.")
     record = {record} if isinstance(record, str) else set(record)
@@ -204,11 +203,6 @@ def _check_state(given: PyTree, expected: PyTree, owner: str, remedy: str) -> No
 
     if shapes(given) != shapes(expected):
         raise InputError(f"The state to continue from belongs to another {owner}. {remedy}")
-
-
-def _is_key(key: Array) -> bool:
-    typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    return key.ndim == 0 if typed else key.shape == (2,) and key.dtype == jnp.uint32
 
 
 def _read_disturbance(w: Any, steps: int | None, n: int) -> tuple[Disturbance, Array | None, int]:

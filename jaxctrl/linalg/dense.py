@@ -131,3 +131,16 @@ def cholesky_turn(W: Square, change: Square) -> Square:
     """`L^-1 dL` when `L L'` moves by `change`, where W is `L^-1`."""
     whitened = product(W, change + change.T, W.T) / 4
     return jnp.tril(whitened) + jnp.tril(whitened, -1)
+
+
+def _thin_svd(matrix: Array) -> tuple[Array, Array, Array]:
+    return tuple(jnp.linalg.svd(matrix, full_matrices=False))
+
+
+@jax.custom_jvp
+def svd(matrix: Float[Array, "r c"]) -> tuple[Array, Array, Array]:
+    """U, the singular values and V', no wider than they need be."""
+    return unpooled(_thin_svd)(matrix)
+
+
+svd.defjvp(precise(lambda primals, tangents: jax.jvp(_thin_svd, primals, tangents)))

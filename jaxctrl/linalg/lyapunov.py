@@ -121,3 +121,28 @@ def lyapunov(F: Square, Q: Square) -> Square:
         solve=lambda _, Q: solve(F, Q),
         transpose_solve=lambda _, Q: solve(F.T, Q),
     )
+
+
+def stabilised(A: Square, strengths: Float[Array, " n"]) -> Square:
+    """A itself if it is stable; else shrunk as by the mildest ridge that makes it so.
+
+    The entries that join weak states, whose poles are the least sure, shrink first.
+    """
+    weights = jax.lax.stop_gradient(jnp.outer(strengths, strengths) / strengths.max() ** 2)
+
+    def holds(F: Square) -> Bool[Array, ""]:
+        return is_stable(F * (1 + 128 * jnp.finfo(A.dtype).eps))  # so that `lyapunov` converges
+
+    def shrunk(log_ridge: Array) -> Square:
+        return A * weights / (weights + jnp.exp(log_ridge))
+
+    def narrow(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (bounds[0] + bounds[1]) / 2
+        stable = holds(shrunk(middle))
+        return jnp.where(stable, bounds[0], middle), jnp.where(stable, middle, bounds[1])
+
+    stable, widest = holds(A), (jnp.array(-40, A.dtype), jnp.array(12, A.dtype))
+    _, enough = jax.lax.fori_loop(0, 8 * in_any_run(~stable), narrow, widest)
+    # Twice that ridge puts a pole about as far inside the unit circle as it was outside.
+    wider = shrunk(enough + np.log(2).item())
+    return jnp.where(stable, A, jnp.where(holds(wider), wider, shrunk(enough)))

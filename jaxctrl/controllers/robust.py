@@ -1,0 +1,91 @@
+"""LQR for every plant near a model."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxctrl.base.checks import as_positive
+from jaxctrl.base.errors import InfeasibleError, InputError, is_traced
+from jaxctrl.base.tracing import settled
+from jaxctrl.controllers.linear import LinearController
+from jaxctrl.controllers.lqr import lqr
+from jaxctrl.core.cost import as_cost
+from jaxctrl.models.linear_system import LinearSystem
+
+# The bound on the loop's gain from the model's error back to itself. Any value below one is safe.
+_LOOP_GAIN = 0.999
+
+
+@settled
+def robust_lqr(system: LinearSystem, cost: Any, radii: Any) -> LinearController:
+    """A gain that stabilises every plant whose A and B are within `radii` of the model's.
+
+    Among the gains that one quadratic certificate proves so, it has the least cost on the model
+    under unit noise. The program is that of Dean, Mania, Matni, Recht and Tu. It needs the
+    `convex` extra, and does not run under a transformation.
+
+    Args:
+        system: the model.
+        cost: a quadratic cost.
+        radii: bounds on the spectral norms of the errors in A and in B, as from `error_radii`.
+
+    Raises:
+        InfeasibleError: no gain can be certified for errors this large.
+    """
+    if is_traced((system, cost, radii)):
+        raise InputError("robust_lqr calls a solver outside JAX, so it cannot be traced.")
+    radii = np.asarray(as_positive(radii, "radii", (2,), or_zero=True), float)
+    nominal = lqr(system, cost)
+    A, B, weights, K = (
+        np.asarray(matrix, float)
+        for matrix in (system.A, system.B, as_cost(cost).quadratic_weights(), nominal.K)
+    )
+    robust = _solve(A, B, weights, K, radii).astype(system.A.dtype)
+    if nominal.offset is None:
+        return LinearController(robust)
+    # Hold the same steady state as LQR does.
+    offset = np.asarray(nominal.offset)
+    steady = np.linalg.solve(np.eye(len(A)) - A + B @ K, B @ offset)
+    return LinearController(robust, (offset + (robust - K) @ steady).astype(robust.dtype))
+
+
+def _solve(A: Any, B: Any, weights: Any, nominal: Any, radii: Any) -> np.ndarray:
+    import cvxpy as cp  # pyright: ignore[reportMissingImports]
+
+    # The solver's tolerances are absolute, so the inputs and the cost are put in units near one.
+    (n, m), identity = B.shape, np.eye(len(A))
+    reach = np.linalg.norm(B, axis=0)
+    unit = np.diag(1 / np.where(reach > 0, reach, 1))
+    both = np.block([[identity, np.zeros((n, m))], [np.zeros((m, n)), unit]])
+    size = np.trace(np.vstack([identity, -nominal]).T @ weights @ np.vstack([identity, -nominal]))
+    weights = both @ weights @ both / (size or 1)
+
+    X, Z, share = cp.Variable((n, n), symmetric=True), cp.Variable((m, n)), cp.Variable()
+    moments = cp.Variable((n + m, n + m), symmetric=True)
+    response, moved = cp.vstack([X, Z]), A @ X + B @ unit @ Z
+    leak = cp.vstack([radii[0] * X, radii[1] * unit @ Z])
+    shares = cp.diag(cp.hstack([share * np.ones(n), (1 - share) * np.ones(m)]))
+
+    def certificate(noise: float, gain: float) -> Any:
+        zero = np.zeros((n, n + m))
+        top, middle = [X - noise * identity, moved, zero], [moved.T, X, leak.T]
+        return cp.bmat([top, middle, [zero.T, leak, gain**2 * shares]])
+
+    bounded = cp.bmat([[X, response.T], [response, moments]])
+    constraints = [bounded >> 0, certificate(1, _LOOP_GAIN) >> 0]
+    problem = cp.Problem(cp.Minimize(cp.trace(weights @ moments)), constraints)
+    data, chain, inverse = problem.get_problem_data(cp.CLARABEL, solver_opts={})
+    # This returns the status, where `solve` would warn about an inaccurate one or raise.
+    solution = chain.invert(chain.solve_via_data(problem, data), inverse)
+    if solution.status in cp.settings.SOLUTION_PRESENT:
+        problem.unpack(solution)
+        # Whatever the solver's accuracy, a gain is returned only if it has a certificate.
+        proof = certificate(0, 1).value
+        scale = 1 / np.sqrt(np.maximum(np.diag(proof), np.finfo(float).eps))
+        if np.linalg.eigvalsh(scale[:, None] * proof * scale)[0] >= 0:
+            return -unit @ np.linalg.solve(np.asarray(X.value), np.asarray(Z.value).T).T
+    raise InfeasibleError(
+        f"No gain can be certified for every plant within {radii[0]:.3g} of A and {radii[1]:.3g} "
+        f"of B (the solver's status is {solution.status}). Collect more data to shrink the radii, "
+        "or use lqr, which has no guarantee."
+    )

@@ -1,0 +1,61 @@
+"""What a record can and cannot tell, before any model is fitted."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxctrl.base.numerics import ratio
+from jaxctrl.base.tracing import precise
+from jaxctrl.identification.layout import spread_out
+from jaxctrl.linalg.dense import svd
+
+# A component of the input this much weaker than the strongest is taken for its rounding.
+_FAINT = 1e-3
+_MOST_ROWS = 2**13
+_GROWTH = 20
+
+
+@functools.partial(jax.jit, static_argnames="most")
+@precise
+def richness(inputs: Float[Array, "T m"], most: int) -> tuple[Int[Array, " m"], Bool[Array, ""]]:
+    """Each input's order of excitation, exact up to `most`, and whether they are independent.
+
+    The order is the rank of the input's shifted copies: two for each sinusoid. Some shifts are
+    long, as the near copies of a smooth input are alike however rich it is.
+    """
+    reach = len(inputs) // 2
+    far = np.geomspace(1, reach, 2 * most).round().astype(int)
+    shifts = np.union1d(np.arange(min(most, reach)), far)
+    rows = np.append(0, spread_out(len(inputs) - reach, _MOST_ROWS))
+
+    def rank(columns: Array) -> Array:
+        values = svd(columns - columns.mean(axis=0, keepdims=True))[1]
+        return jnp.sum(values > _FAINT * values[0])
+
+    orders = jax.lax.map(lambda channel: rank(channel[jnp.add.outer(rows, shifts)]), inputs.T)
+    return orders, rank(inputs) == inputs.shape[1]
+
+
+def quarters(ages: np.ndarray) -> Int[np.ndarray, " T"]:
+    """Which quarter of the longest experiment each row falls in."""
+    return (ages // -(-(int(ages.max()) + 1) // 4)).astype(np.int8)
+
+
+def grows(
+    outputs: Float[Array, "T p"], inputs: Float[Array, "T m"], quarter: Array, degree: int
+) -> Bool[Array, ""]:
+    """Whether an output swells all along, far beyond what that power of the inputs does."""
+
+    def variances(values: Array) -> Float[Array, "4 channels"]:
+        values = jax.lax.stop_gradient(values.T)
+        return jnp.stack(
+            [jnp.var(values, 1, where=(quarter == k)[None] & ~jnp.isnan(values)) for k in range(4)]
+        )
+
+    swing, drive = variances(outputs), variances(inputs).sum(axis=1, keepdims=True)
+    rise = ratio(swing, drive**degree, otherwise=jnp.inf)
+    steady = (rise[1:] >= rise[:-1]).all(axis=0)
+    return jnp.any(steady & (rise[-1] > _GROWTH**2 * rise[0]))

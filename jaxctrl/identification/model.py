@@ -1,0 +1,125 @@
+"""What `identify` returns."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxctrl.base.checks import as_array
+from jaxctrl.base.errors import InputError, checked
+from jaxctrl.base.numerics import inverse_root
+from jaxctrl.base.tracing import compiled, settled
+from jaxctrl.identification.layout import Blocks, Layout
+from jaxctrl.identification.predictor import Fit, Predictor, normal_equations, trace
+from jaxctrl.identification.records import Names, Signal, read_pair, read_signal
+from jaxctrl.linalg.dense import cholesky, diagonal
+from jaxctrl.models.linear_system import LinearSystem
+from jaxctrl.models.noise import GaussianNoise
+
+
+class IdentifiedModel(eqx.Module):
+    """A linear model of a logged record, in the record's units.
+
+    `system` relates `u - input_offset` to `y - output_offset`. The offsets are a steady state near
+    the record's means.
+
+    Attributes:
+        noise: the process and measurement noise that the record shows, for `lqg` and the Kalman
+            filter. Its prior is the spread of the states over the record.
+        initial_states: the first state of each experiment.
+        singular_values: how much each further state would explain, over the most that noise
+            alone tends to. The chosen order counts those above 1.5.
+    """
+
+    system: LinearSystem
+    noise: GaussianNoise
+    input_offset: Float[Any, " m"]
+    output_offset: Float[Any, " p"]
+    initial_states: Float[Array, "experiments n"]
+    singular_values: Float[Array, " k"]
+    input_names: Names = eqx.field(static=True)
+    output_names: Names = eqx.field(static=True)
+
+    @property
+    def order(self) -> int:
+        return self.system.state_dim
+
+    @settled
+    def predict(self, inputs: Any, x0: Any = None) -> Float[Array, "T p"]:
+        """Simulate one experiment's outputs, from `x0` or from the steady state."""
+        u = read_signal(inputs, "inputs", names=self.input_names)
+        if len(u.lengths) > 1:
+            raise InputError("predict takes one experiment. Call it on each.")
+        n, p = self.order, self.system.observation_dim
+        x0 = np.zeros(n) if x0 is None else as_array(x0, "x0", (n,))
+        blocks = self._blocks(u, u._replace(values=np.full((len(u.values), p), np.nan)))
+        return _simulate(self.system, self.output_offset, x0, blocks, len(u.values))
+
+    @settled
+    def initial_state(self, inputs: Any, outputs: Any) -> Float[Array, " n"]:
+        """The `x0` from which `predict` comes nearest to one experiment's outputs."""
+        states, _ = self._compare(inputs, outputs)
+        if len(states) > 1:
+            raise InputError("initial_state takes one experiment. Call it on each.")
+        return states[0]
+
+    @settled
+    def score(self, inputs: Any, outputs: Any) -> Float[Array, " p"]:
+        """Each output's fit in percent, `100 (1 - |y - simulated| / |y - mean y|)`.
+
+        Pass data that the model was not fitted to, in any form that `identify` takes. Each
+        experiment is simulated from its best initial state, and gaps are left out.
+        """
+        _, fits = self._compare(inputs, outputs)
+        error = InputError("An output is constant or all missing, or the simulation overflowed.")
+        return checked(fits, jnp.isfinite(fits), error)
+
+    def _compare(self, inputs: Any, outputs: Any) -> tuple[Array, Array]:
+        u, y = read_pair(inputs, outputs, (self.input_names, self.output_names))
+        return _compare(self.system, self._blocks(u, y), len(u.lengths))
+
+    def _blocks(self, u: Signal, y: Signal) -> Blocks:
+        needed = self.system.action_dim, self.system.observation_dim
+        if (u.width, y.width) != needed:
+            raise InputError(
+                f"The model has {needed} (inputs, outputs), but the data have "
+                f"{(u.width, y.width)}. Time is the first axis."
+            )
+        centred = u.values - self.input_offset[None], y.values - self.output_offset[None]
+        return Layout(u.lengths).blocks(*centred, self.system.A.dtype)
+
+
+def _simulation(system: LinearSystem, initial_states: Array) -> Fit:
+    A, B, C, D = system.A, system.B, system.C, system.D
+    offsets = jnp.zeros_like(D[0]), jnp.zeros_like(D[:, 0])
+    return Fit(Predictor(A, B, C, D, None, *offsets), initial_states.astype(A.dtype))
+
+
+@compiled
+def _simulate(system: LinearSystem, offset: Array, x0: Array, blocks: Blocks, steps: int) -> Array:
+    predictions = trace(_simulation(system, x0[None]), blocks).predictions
+    return predictions.reshape(-1, len(offset))[:steps] + offset.astype(predictions.dtype)[None]
+
+
+@compiled
+def _compare(system: LinearSystem, blocks: Blocks, experiments: int) -> tuple[Array, Array]:
+    n, dtype = system.state_dim, system.A.dtype
+    deviations = jnp.std(blocks.outputs, axis=(0, 1), where=blocks.seen)
+    whitener = jnp.diag(jnp.nan_to_num(inverse_root(deviations**2)))
+    rest = _simulation(system, jnp.zeros((experiments, n)))
+
+    def best_start(rows: Array) -> Array:
+        unit = inverse_root(diagonal(rows[:, :n]))
+        ridge = 8 * n * jnp.finfo(dtype).eps * jnp.eye(n, dtype=dtype)
+        root = cholesky(unit[:, None] * rows[:, :n] * unit[None] + ridge)[1] * unit[None]
+        return -root @ rows[:, -1] @ root
+
+    normal = normal_equations(rest, blocks, trace(rest, blocks).states, whitener)
+    fit = rest._replace(initial_states=jax.vmap(best_start)(normal.own))
+    misfit = jnp.mean(
+        (trace(fit, blocks).errors / deviations[None, None]) ** 2, (0, 1), where=blocks.seen
+    )
+    return fit.initial_states, 100 * (1 - jnp.sqrt(misfit))

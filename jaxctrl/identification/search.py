@@ -1,0 +1,136 @@
+"""From first estimates to one model.
+
+A one-step predictor is fitted first. If its errors are white, it is the maximum-likelihood model,
+and stands. If not, the order is too low or the plant is not linear, and a predictor then gives up
+the slow response to gain at high frequencies. So the simulation's error is lowered instead.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from jaxctrl.base.errors import is_violated
+from jaxctrl.base.tracing import precise
+from jaxctrl.identification.layout import Blocks, Layout
+from jaxctrl.identification.predictor import Fit, Predictor, trace
+from jaxctrl.identification.refinement import freedom, refine
+from jaxctrl.identification.subspace import MOST_WINDOWS, Start, hankel_triangle, triangle
+from jaxctrl.linalg.dense import diagonal
+from jaxctrl.linalg.lyapunov import is_stable, stabilised
+
+_LINEAR = {"B", "D", "output_offset", "initial_states"}
+_AWAY_FROM_REST = {"input_offset", "output_offset", "initial_states"}
+_HEAT, _FINAL = 15, 60  # iterations for every start, and then for the best
+_LAGS = 10
+# A mode that would grow by less than this over the record is not known to be unstable.
+_GROWTH = 10
+
+Flag = Bool[Array, ""]
+
+
+def best_predictor(starts: Sequence[Start], blocks: Blocks, count: int, feedthrough: bool) -> Fit:
+    """The one-step predictor of greatest likelihood, for a record of `count` experiments."""
+    free = freedom(starts[0].model, _everything(feedthrough))
+    zero = np.zeros((count, len(starts[0].strengths)), blocks.inputs.dtype)
+    return _tournament(starts, zero, free, blocks, np.ones(len(starts), bool))
+
+
+def best_model(
+    starts: Sequence[Start],
+    predictor: Fit,
+    blocks: Blocks,
+    layout: Layout,
+    feedthrough: bool,
+    growing: Flag,
+) -> tuple[Fit, Flag]:
+    """The predictor or best simulation, and whether it is a stable model of an unstable plant."""
+    windows = layout.windows(min(_LAGS + 1, layout.lengths.max()), MOST_WINDOWS)
+    decay = _GROWTH ** (-1 / layout.lengths.max().item())
+    kept, rejected, doubted = _judge(predictor, blocks, windows, decay, growing)
+    if is_violated(rejected):
+        return kept, doubted
+
+    strengths = starts[-1].strengths
+    plain = [Start(x._replace(K=None), y) for x, y in (*starts, (predictor.model, strengths))]
+    names, zero = _everything(feedthrough), jnp.zeros_like(predictor.initial_states)
+    # Where no stable model can explain the record, offsets and a start would only soak up misfit.
+    frees = (freedom(plain[0].model, free) for free in (names - _AWAY_FROM_REST, names))
+    all_three = rejected & np.ones(len(plain), bool)
+    model, states = _tournament(plain, zero, _choose(doubted, *frees), blocks, all_three)
+
+    # One start would do. As many as the predictor had reuse its compiled code.
+    filters = [Start(model._replace(K=jnp.zeros_like(model.C.T)), strengths)] * len(starts)
+    first = rejected & (np.arange(len(starts)) == 0)
+    fit = _tournament(filters, states, freedom(predictor.model, {"K"}), blocks, first)
+    return _choose(rejected, fit, kept), doubted
+
+
+def _everything(feedthrough: bool) -> set[str]:
+    return {*Predictor._fields, "initial_states"} - (set() if feedthrough else {"D"})
+
+
+@jax.jit
+def _choose(condition: Flag, chosen: Any, other: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+@jax.jit
+@precise
+def _tournament(
+    starts: Sequence[Start], initial_states: Array, free: Array, blocks: Blocks, wanted: Array
+) -> Fit:
+    """Refine each `wanted` start in its linear part and then in all, and go on with the best."""
+    count, linear_part = len(starts), freedom(starts[0].model, _LINEAR)
+
+    def stable(start: Start) -> Fit:
+        model, loop = start.model, start.model.loop
+        A = model.A + (stabilised(loop, start.strengths) - loop)
+        return Fit(model._replace(A=A), initial_states)
+
+    def pick(fits: Fit, index: Array) -> Fit:
+        return jax.tree.map(lambda leaves: leaves[index], fits)
+
+    def play(turn: Array, carry: tuple[Fit, Array]) -> tuple[Fit, Array]:
+        fits, errors = carry
+        final = turn == 2 * count
+        linear, index = (turn % 2 == 0) & ~final, jnp.where(final, errors.argmin(), turn // 2)
+        iterations = jnp.where(final, _FINAL, jnp.where(linear, 2, _HEAT)) * wanted[index]
+        moving = free & (linear_part | ~linear)
+        fit, error = refine(pick(fits, index), blocks, moving, iterations, linear)
+        fits = jax.tree.map(lambda leaves, leaf: leaves.at[index].set(leaf), fits, fit)
+        return fits, errors.at[index].set(error)
+
+    fits = jax.lax.map(stable, jax.tree.map(lambda *leaves: jnp.stack(leaves), *starts))
+    unrated = jnp.full(count, jnp.inf, initial_states.dtype)
+    fits, errors = jax.lax.fori_loop(0, 2 * count + 1, play, (fits, unrated))
+    return pick(fits, errors.argmin())
+
+
+@jax.jit
+@precise
+def _judge(
+    fit: Fit, blocks: Blocks, windows: Array, decay: float, growing: Flag
+) -> tuple[Fit, Flag, Flag]:
+    """The predictor, with a mode that is unstable by chance moved inside; if it fails; and why."""
+    A = fit.model.A
+    unstable = ~is_stable(decay * A)
+    A = jnp.where(unstable, A, stabilised(A, jnp.ones_like(A[0])))
+    fit = fit._replace(model=fit.model._replace(A=A))
+    white = _is_white(trace(fit, blocks).errors, blocks, windows) & is_stable(fit.model.loop)
+    return fit, jnp.where(unstable, ~growing, ~white), unstable & white & ~growing
+
+
+def _is_white(errors: Array, blocks: Blocks, windows: Array) -> Flag:
+    """Whether Hannan and Quinn's criterion finds nothing in past errors and inputs to add."""
+    p, count = errors.shape[-1], len(windows)
+    errors = errors / jnp.sqrt(jnp.mean(errors**2, axis=(0, 1), keepdims=True))
+    series = jnp.concatenate([blocks.inputs, errors], axis=2).reshape(
+        -1, blocks.inputs.shape[2] + p
+    )
+    R = hankel_triangle(series, windows, jnp.ones(count, errors.dtype), _LAGS + 1)
+    explained = 2 * jnp.log(diagonal(triangle(R[:, -p:])) / diagonal(R)[-p:]).sum()
+    return count * explained < p * (len(R) - p) * 2 * np.log(np.log(max(count, 16)))

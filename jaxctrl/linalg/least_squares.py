@@ -1,0 +1,118 @@
+"""Least squares on a design that is made a block of rows at a time, and never held whole."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxctrl.base.numerics import RunningSum, inverse_root
+from jaxctrl.base.tracing import in_any_run
+from jaxctrl.linalg.dense import Square, cholesky, diagonal, svd
+
+# The transposed regressors and targets of `size` rows from `start`. Rows past the end are zero.
+Rows = Callable[[Array, int], tuple[Float[Array, "d size"], Float[Array, "q size"]]]
+
+_BLOCK_ENTRIES = 2**17
+# Error bars compare this many stretches of the record, or more if it has more blocks.
+_STRETCHES = 64
+# What the shift of the normal equations may cost, before a round of refinement squares it.
+_LOSS = 3e-3
+
+
+class Regression(NamedTuple):
+    """The solution of `targets = coefficients @ regressors`.
+
+    Attributes:
+        errors: each coefficient's standard error. It allows noise whose size varies with the
+            regressors, and that is correlated over much less than a stretch.
+        root: W with `W'W` the inverse of the regressors' Gram matrix.
+        independence: about the least share of a regressor that the others do not explain.
+    """
+
+    coefficients: Float[Array, "q d"]
+    errors: Float[Array, "q d"]
+    root: Float[Array, "_ d"]
+    residual_covariance: Float[Array, "q q"]
+    independence: Float[Array, ""]
+
+
+def regress(rows: Rows, length: int, count: Any) -> Regression:
+    """Solve over `length` rows, of which `count` are not zero. Derivatives are exact.
+
+    The normal equations square the condition number. Where that costs too much, they are formed
+    again from the regressors that the first attempt whitens.
+    """
+    z, y = jax.eval_shape(lambda: rows(jnp.int32(0), 1))
+    d, q, dtype = len(z), len(y), z.dtype
+    blocks = -(-length // max(_BLOCK_ENTRIES // d, d))
+    stretches = min(-(-_STRETCHES // blocks), length)
+    size = -(-length // (blocks * stretches)) * stretches
+
+    def total(term: Callable[[Array, Array], tuple]) -> tuple:
+        """The sum over blocks, which keeps neither their rounding nor, in reverse, their rows."""
+        if blocks == 1:
+            return term(*rows(jnp.int32(0), size))
+
+        @jax.checkpoint
+        def terms(start: Array) -> tuple:
+            return term(*rows(start, size))
+
+        def add(sums: list[RunningSum], start: Array) -> tuple[Any, None]:
+            return [sum.add(x) for sum, x in zip(sums, terms(start), strict=True)], None
+
+        zeros = [RunningSum.zeros(x.shape, dtype) for x in jax.eval_shape(terms, jnp.int32(0))]
+        starts = size * jnp.arange(blocks, dtype=jnp.int32)
+        return tuple(sum.total for sum in jax.lax.scan(add, zeros, starts)[0])
+
+    gram, moment = total(lambda z, y: (z @ z.T, y @ z.T))
+    unit = jax.lax.stop_gradient(inverse_root(diagonal(gram)))
+    eps, identity = jnp.finfo(dtype).eps, jnp.eye(d, dtype=dtype)
+    shift = (d + 16) * eps
+    scaled_root = cholesky(unit[:, None] * gram * unit[None] + shift * identity)[1]
+    rough = scaled_root * unit[None]
+
+    def again() -> tuple[Square, Array]:
+        fixed = jax.lax.stop_gradient(rough)
+        gram, moment = total(lambda z, y: ((w := fixed @ z) @ w.T, y @ w.T))
+        root = cholesky(gram)[1]
+        return root @ fixed, moment @ root.T @ root @ fixed
+
+    # The sum bounds the largest eigenvalue of the inverse; the rest add about one each.
+    looseness = jnp.sum(scaled_root**2) - d + 1
+    root, first = jax.lax.cond(
+        in_any_run(shift * looseness > _LOSS), again, lambda: (rough, moment @ rough.T @ rough)
+    )
+
+    def leftovers(z: Array, y: Array) -> tuple[Array, Array, Array]:
+        residuals = y - first @ z
+        parts = residuals.reshape(q, 1, stretches, -1) * z.reshape(1, d, stretches, -1)
+        pulls = root.T @ (root @ parts.sum(axis=3))
+        return pulls.sum(axis=2), jnp.sum(pulls**2, axis=2), residuals @ residuals.T
+
+    correction, spread, squares = total(leftovers)
+    spare = jnp.maximum(count - d, 1).astype(dtype)
+    variances = spread * (1 + d / spare)
+    errors = jnp.where(count > d, variances * inverse_root(variances), jnp.inf)
+    independence = jax.lax.rsqrt(jnp.max(jnp.sum(root**2, axis=0) * diagonal(gram)))
+    independence = jnp.where((unit > 0).all(), independence, 0)
+    return Regression(first + correction, errors, root, squares / spare, independence)
+
+
+def least_norm(rows: Rows, length: int) -> Regression:
+    """The smallest of the solutions, whatever the design's rank. It holds the design whole.
+
+    The errors are infinite: what the data leave open has no error bar.
+    """
+    z, y = rows(jnp.int32(0), length)
+    root = jnp.linalg.pinv(z, rtol=8 * jnp.finfo(z.dtype).eps)
+    coefficients = y @ root
+    residuals = y - coefficients @ z
+    errors = jnp.full_like(coefficients, jnp.inf)
+    return Regression(coefficients, errors, root, residuals @ residuals.T, jnp.ones((), z.dtype))
+
+
+def least_singular_value(root: Float[Array, "*batch k d"]) -> Float[Array, "*batch"]:
+    """The design's smallest singular value that is not zero, from a regression's root."""
+    return 1 / jnp.vectorize(lambda root: svd(root)[1][0], signature="(k,d)->()")(root)

@@ -1,0 +1,69 @@
+"""The linear plant whose sensor depends on the action."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxctrl.base.checks import as_array
+from jaxctrl.base.numerics import times
+from jaxctrl.base.tracing import cast, float_dtype, settled
+from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
+from jaxctrl.models.linear_system import LinearSystem
+
+
+class BilinearSystem(System):
+    """`x' = A x + B u + w` and `y = (C0 + sum_i u[i] Cu[i]) x`, which is seen after acting.
+
+    For `y = u'C x`, pass `C0=None` and `Cu=C[:, None]`.
+    """
+
+    A: Float[Array, "n n"]
+    B: Float[Array, "n m"]
+    C0: Float[Array, "p n"]
+    Cu: Float[Array, "m p n"]
+
+    def __init__(self, A: Any, B: Any, C0: Any, Cu: Any):
+        self.A, self.B, self.C0, self.Cu = _matrices(A, B, C0, Cu)
+
+    @property
+    def state_dim(self) -> int:
+        return self.B.shape[-2]
+
+    @property
+    def action_dim(self) -> int:
+        return self.B.shape[-1]
+
+    @property
+    def observation_dim(self) -> int:
+        return self.C0.shape[-2]
+
+    @property
+    def observes(self) -> Observes:
+        return "late output"
+
+    @property
+    def stacked(self) -> LinearSystem:
+        """The linear plant whose outputs are `C0 x, Cu[0] x, Cu[1] x, ...`, for analysis."""
+        return LinearSystem(self.A, self.B, jnp.vstack([self.C0, *self.Cu]))
+
+    def sensor(self, u: Action) -> Float[Array, "p n"]:
+        """The output matrix under this action."""
+        return self.C0 + jnp.sum(u[:, None, None] * self.Cu, axis=0)
+
+    def step(self, x: State, u: Action, w: State, t: Time) -> State:
+        return times(self.A, x) + times(self.B, u) + w
+
+    def observe(self, x: State, u: Action | None, t: Time) -> Observation:
+        assert u is not None
+        return times(self.sensor(u), x)
+
+
+@settled
+def _matrices(A: Any, B: Any, C0: Any, Cu: Any) -> tuple[Array, Array, Array, Array]:
+    A = as_array(A, "A", ("n", "n"))
+    B = as_array(B, "B", (len(A), "m"))
+    n, m = B.shape
+    Cu = as_array(Cu, "Cu", (m, "p", n))
+    C0 = jnp.zeros(Cu.shape[1:], Cu.dtype) if C0 is None else as_array(C0, "C0", Cu.shape[1:])
+    return cast((A, B, C0, Cu), float_dtype((A, B, C0, Cu)))
