@@ -34,7 +34,9 @@ def split(name):
 
     def score(*matrices):
         errors = y - scipy.signal.dlsim((*map(np.float64, matrices), 1), u)[1]
-        return np.mean(100 * (1 - np.sqrt(np.mean(errors[cut:] ** 2, axis=0)) / y[cut:].std(axis=0)))
+        return np.mean(
+            100 * (1 - np.sqrt(np.mean(errors[cut:] ** 2, axis=0)) / y[cut:].std(axis=0))
+        )
 
     return u[:cut], y[:cut], score
 
@@ -53,7 +55,9 @@ def main():
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "This record looks like that of an unstable plant")
     print(shared.machine())
-    print("record          order    fit  best peer  first s   warm s  jax-sysid: fit  warm s  ratio")
+    print(
+        "record          order    fit  best peer  first s   warm s  jax-sysid: fit  warm s  ratio"
+    )
     fits = []
     for name, (order, peers) in RECORDS.items():
         u, y, score = split(name)
@@ -66,10 +70,13 @@ def main():
         row += f"{first:9.1f}{warm:9.3f}"
         if options.peer:
             peer = jax_sysid(options.peer, u, y, order)
-            row += f"{score(*peer['matrices']):16.1f}{peer['seconds']:8.2f}{peer['seconds'] / warm:7.1f}"
+            seconds = peer["seconds"]
+            row += f"{score(*peer['matrices']):16.1f}{seconds:8.2f}{seconds / warm:7.1f}"
         print(row, flush=True)
     means = np.nan_to_num([peers for _, peers in RECORDS.values()]).mean(axis=0)
-    print(f"mean fit {np.mean(fits):.1f}; the peers', with an unstable model as 0: {means.round(1)}")
+    print(
+        f"mean fit {np.mean(fits):.1f}; the peers', with an unstable model as 0: {means.round(1)}"
+    )
 
 
 if __name__ == "__main__":

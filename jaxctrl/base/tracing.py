@@ -92,3 +92,30 @@ def in_any_run(condition: Bool[Array, ""]) -> Bool[Array, ""]:
 @in_any_run.def_vmap
 def _(size: int, batched: Any, condition: Bool[Array, " batch"]) -> tuple[Bool[Array, ""], bool]:
     return in_any_run(jnp.any(condition)), False
+
+
+def in_turn_on_cpu(function: Callable[..., Result]) -> Callable[..., Result]:
+    """On a CPU, take a `vmap`'s members one after another. The result has no derivatives."""
+    wrapped = custom_vmap(function := precise(function))  # the rule is traced later
+
+    @wrapped.def_vmap
+    def _(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        varying, shared = eqx.partition(args, tuple(batched))
+
+        def member(call: Callable[..., Result]) -> Callable[[Any], Result]:
+            return lambda own: call(*eqx.combine(own, shared))
+
+        in_turn = functools.partial(jax.lax.map, member(wrapped))
+        result = jax.lax.platform_dependent(
+            varying, cpu=in_turn, default=jax.vmap(member(function))
+        )
+        return result, jax.tree.map(lambda _: True, result)
+
+    return wrapped
+
+
+def differentiable(wrap: Callable, function: Callable[..., Result]) -> Callable[..., Result]:
+    """`wrap(function)`, with the derivatives of the function itself."""
+    wrapped = jax.custom_jvp(lambda *args: wrap(function)(*args))
+    wrapped.defjvp(precise(functools.partial(jax.jvp, function)))
+    return wrapped

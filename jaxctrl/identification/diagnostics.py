@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxctrl.base.numerics import ratio
 from jaxctrl.base.tracing import precise
 from jaxctrl.identification.layout import spread_out
-from jaxctrl.linalg.dense import svd
+from jaxctrl.linalg.dense import singular_values
 
 # A component of the input this much weaker than the strongest is taken for its rounding.
 _FAINT = 1e-3
@@ -32,7 +32,7 @@ def richness(inputs: Float[Array, "T m"], most: int) -> tuple[Int[Array, " m"], 
     rows = np.append(0, spread_out(len(inputs) - reach, _MOST_ROWS))
 
     def rank(columns: Array) -> Array:
-        values = svd(columns - columns.mean(axis=0, keepdims=True))[1]
+        values = singular_values(columns - columns.mean(axis=0, keepdims=True))
         return jnp.sum(values > _FAINT * values[0])
 
     orders = jax.lax.map(lambda channel: rank(channel[jnp.add.outer(rows, shifts)]), inputs.T)
@@ -49,11 +49,13 @@ def grows(
 ) -> Bool[Array, ""]:
     """Whether an output swells all along, far beyond what that power of the inputs does."""
 
+    members = (quarter[None] == jnp.arange(4)[:, None]).astype(outputs.dtype)
+
     def variances(values: Array) -> Float[Array, "4 channels"]:
-        values = jax.lax.stop_gradient(values.T)
-        return jnp.stack(
-            [jnp.var(values, 1, where=(quarter == k)[None] & ~jnp.isnan(values)) for k in range(4)]
-        )
+        seen, values = ~jnp.isnan(values), jax.lax.stop_gradient(values)
+        counts = members @ seen.astype(values.dtype)
+        means = ratio(members @ jnp.where(seen, values, 0), counts)
+        return members @ jnp.where(seen, values - members.T @ means, 0) ** 2 / counts
 
     swing, drive = variances(outputs), variances(inputs).sum(axis=1, keepdims=True)
     rise = ratio(swing, drive**degree, otherwise=jnp.inf)

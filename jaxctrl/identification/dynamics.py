@@ -15,8 +15,8 @@ from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.core.system import State
 from jaxctrl.identification.records import check_lengths, read_signal, sample_time, working_dtype
 from jaxctrl.linalg.covariance import covariance_root
-from jaxctrl.linalg.dense import svd
-from jaxctrl.linalg.least_squares import Regression, regress
+from jaxctrl.linalg.dense import singular_values
+from jaxctrl.linalg.least_squares import Block, Regression, regress
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.noise import GaussianNoise
 
@@ -120,10 +120,10 @@ def _regress(regressors: Array, targets: Array) -> Regression:
 
     z_unit, y_unit = peak(regressors), peak(targets)
 
-    def rows(start: Array, size: int) -> tuple[Array, Array]:
+    def rows(start: Array, size: int) -> Block:
         index = start + jnp.arange(size)
         z, y = (x.at[index].get(mode="fill", fill_value=0) for x in (regressors, targets))
-        return (z / z_unit).T, (y / y_unit).T
+        return Block(jnp.ones((1, size), z.dtype), (z / z_unit).T, (y / y_unit).T)
 
     found = regress(rows, len(targets), len(targets))
     return found._replace(
@@ -158,7 +158,7 @@ def _bootstrap(
         noise = jax.random.normal(key, data.x.shape, A.dtype) @ root.T
         _, record = jax.lax.scan(step, data.x[0], (data.x, data.opens, replayed, noise))
         (other_A, other_B, _), _ = _estimate(_Transitions(*record, data.opens))
-        return jnp.stack([svd(other_A - A)[1][0], svd(other_B - B)[1][0]])
+        return jnp.stack([singular_values(miss)[0] for miss in (other_A - A, other_B - B)])
 
     batch = max(1, _BATCH_STEPS // len(data.x))
     batches = -(-samples // batch)

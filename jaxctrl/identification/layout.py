@@ -50,6 +50,11 @@ class Blocks(NamedTuple):
     seen: Bool[Array, "blocks steps p"]
     experiment: Int[Array, " blocks"]
     opens: Bool[Array, " blocks"]  # whether its experiment begins with it
+    complete: Bool[Array, ""]  # whether the record has no gaps
+
+    def each(self) -> "Blocks":
+        """The fields that have a row for each block, to scan over."""
+        return self._replace(complete=None)
 
 
 class Layout:
@@ -72,7 +77,8 @@ class Layout:
         seen = real & ~xp.isnan(outputs)
         experiment = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.counts)
         filled = xp.where(real, inputs, 0), xp.where(seen, outputs, 0)
-        return jax.device_put(Blocks(*filled, seen, experiment, _ranges(self.counts) == 0))
+        opens, complete = _ranges(self.counts) == 0, ~xp.isnan(outputs).any()
+        return jax.device_put(Blocks(*filled, seen, experiment, opens, complete))
 
     def count(self, depth: int) -> int:
         """How many windows of this many steps lie within an experiment."""

@@ -1,14 +1,15 @@
 """A linear model from a logged record."""
 
+import functools
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from jaxctrl.base.checks import as_count, as_positive
+from jaxctrl.base.checks import as_count
 from jaxctrl.base.errors import (
     DivergenceError,
     InputError,
@@ -17,22 +18,23 @@ from jaxctrl.base.errors import (
     is_violated,
 )
 from jaxctrl.base.numerics import symmetric
-from jaxctrl.base.tracing import precise, settled
+from jaxctrl.base.tracing import in_any_run, precise, settled
 from jaxctrl.identification import search, subspace
-from jaxctrl.identification.diagnostics import grows, quarters, richness
+from jaxctrl.identification.diagnostics import grows, quarters
 from jaxctrl.identification.layout import Blocks, Layout, Units
 from jaxctrl.identification.model import IdentifiedModel
 from jaxctrl.identification.noise_model import noise_covariances
+from jaxctrl.identification.order import allowed_orders, check_length, chosen_order, is_supported
 from jaxctrl.identification.predictor import Fit, trace
 from jaxctrl.identification.records import read_pair, sample_time, working_dtype
 from jaxctrl.identification.refinement import error_covariance
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.noise import GaussianNoise
 
-_HIGHEST_CHOSEN = 20
-# Singular values, as multiples of what noise gives: one that shows a state, and one too small even
-# for noise.
-_SIGNIFICANT, _ABSENT = 1.5, 0.01
+_SEEMS_UNSTABLE = (
+    "This record looks like that of an unstable plant under feedback. The model returned is the "
+    "stable one that simulates it best. For the plant itself, pass closed_loop=True."
+)
 
 
 @settled
@@ -66,57 +68,29 @@ def identify(
     """
     u, y = read_pair(inputs, outputs)
     step = sample_time(u, y)
-    dt = step if dt is None else dt
-    if dt is not None:
-        as_positive(dt, "dt")
-    u, y = (x._replace(values=_no_derivative(x.values)) if is_traced(x) else x for x in (u, y))
-    if order is None and is_traced((u, y)):
+    if order is not None:
+        order = as_count(order, "order", least=1)
+    elif is_traced((u, y)):
         raise InputError("The order sets shapes, so under jit or vmap it must be given.")
-    order = None if order is None else as_count(order, "order", least=1)
     layout, dtype = Layout(u.lengths), working_dtype(u, y)
-    reach = _horizons(layout, order or 1, u.width, y.width)
+    check_length(layout, order or 1, u.width, y.width)
+    u, y = (x._replace(values=_no_derivative(x.values)) if is_traced(x) else x for x in (u, y))
     units = (
         Units.of(u, "inputs", "is constant, so it does not excite the plant. Vary it or drop it."),
         Units.of(y, "outputs", "is constant or all missing, so it shows nothing. Drop it."),
     )
-    standard = units[0].standard(u.values).astype(dtype), units[1].standard(y.values).astype(dtype)
-    excited, highest = _excitation(standard[0], order, y.width)
-    if order is None:
-        affordable = (
-            k for k in range(highest, 0, -1) if subspace.horizons(layout, k, u.width, y.width)
-        )
-        highest = next(affordable)
-        reach = _horizons(layout, min(highest, _HIGHEST_CHOSEN // 2), u.width, y.width)
-    blocks = layout.blocks(excited, standard[1], dtype)
+    inputs, outputs = (
+        x.standard(raw.values).astype(dtype) for x, raw in zip(units, (u, y), strict=True)
+    )
+    inputs, allowed = allowed_orders(layout, inputs, y.width, order)
+    blocks = layout.blocks(inputs, outputs, dtype)
     feedthrough = bool(feedthrough) and not closed_loop
 
-    guesses, n = None, order
-    # Gaps are first bridged by lines, and then by what the model of that record predicts.
-    for _ in range(1 + (is_traced(y) or bool(np.isnan(y.values).any()))):
-        found = subspace.analyse(blocks, guesses, layout, reach.long)
-        strengths = found.variates.strengths
-        if order is None:
-            n = int(
-                np.clip(
-                    np.sum(np.asarray(strengths) > _SIGNIFICANT),
-                    1,
-                    min(highest, y.width * (reach.long - 1)),
-                )
-            )
-        assert n is not None
-        found = checked(found, strengths[n - 1] > _ABSENT, _too_simple(strengths, n))
-        short = min(_horizons(layout, n, u.width, y.width).short, reach.long)
-        starts = [
-            subspace.first_estimate(each, n, u.width, y.width, feedthrough)
-            for each in (subspace.analyse(blocks, guesses, layout, short), found)
-        ]
-        predictor = search.best_predictor(starts, blocks, len(u.lengths), feedthrough)
-        guesses = _predictions(predictor, blocks)
-
-    fit = predictor
+    attempt = functools.partial(_attempt, blocks, layout, allowed, feedthrough)
+    fit, starts, strengths = _through_gaps(attempt, blocks)
     if not closed_loop:
-        growing = _grows(standard[1], standard[0], quarters(u.ages), 1)
-        fit, doubted = search.best_model(starts, predictor, blocks, layout, feedthrough, growing)
+        growing = _grows(outputs, inputs, quarters(u.ages), 1)
+        fit, doubted = search.best_model(starts, fit, blocks, layout, feedthrough, growing)
         if is_violated(~doubted):
             warnings.warn(_SEEMS_UNSTABLE, stacklevel=3)
 
@@ -126,15 +100,47 @@ def identify(
     (A, B, C, D), covariances, fit = checked((matrices, covariances, fit), finite, error)
     shifts = fit.model.input_offset, fit.model.output_offset
     offsets = (unit.restored(shift) for unit, shift in zip(units, shifts, strict=True))
-    system = LinearSystem(A, B, C, D if feedthrough else None, dt)
+    system = LinearSystem(A, B, C, D if feedthrough else None, step if dt is None else dt)
     noise = GaussianNoise(*covariances)
     return IdentifiedModel(system, noise, *offsets, fit.initial_states, strengths, u.names, y.names)
 
 
-_SEEMS_UNSTABLE = (
-    "This record looks like that of an unstable plant under feedback. The model returned is the "
-    "stable one that simulates it best. For the plant itself, pass closed_loop=True."
-)
+class _Attempt(NamedTuple):
+    predictor: Fit
+    starts: list[subspace.Start]
+    strengths: Array
+
+
+def _attempt(
+    blocks: Blocks, layout: Layout, allowed: range, feedthrough: bool, guesses: Array
+) -> _Attempt:
+    """Settle the order and fit a predictor, starting from gaps filled by `guesses`."""
+    m, p = blocks.inputs.shape[2], blocks.outputs.shape[2]
+    horizons = subspace.horizons(layout, allowed, m, p)
+    analyses = [subspace.analyse(blocks, guesses, layout, horizon) for horizon in horizons]
+    order, strengths = chosen_order([x.variates.strengths for x in analyses], allowed)
+    if order + 1 > horizons[0] and len(allowed) > 1:  # the short horizon is too short for it
+        chosen = _attempt(blocks, layout, range(order, order + 1), feedthrough, guesses)
+        return chosen._replace(strengths=strengths)
+    starts = [subspace.first_estimate(each, order, m, p, feedthrough) for each in analyses]
+    starts = checked(starts, *is_supported(strengths, order))
+    predictor = search.best_predictor(starts, blocks, len(layout.lengths), feedthrough)
+    return _Attempt(predictor, starts, strengths)
+
+
+def _through_gaps(attempt: Callable[[Array], _Attempt], blocks: Blocks) -> _Attempt:
+    """Bridge gaps by straight lines, and try again with what the resulting model predicts there."""
+    guesses = subspace.interpolated(blocks)
+    if not is_traced(blocks):
+        first = attempt(guesses)
+        return first if blocks.complete else attempt(_predictions(first.predictor, blocks))
+
+    def again(_: int, carry: tuple[Array, _Attempt]) -> tuple[Array, _Attempt]:
+        found = attempt(carry[0])
+        return _predictions(found.predictor, blocks), found
+
+    unused = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, guesses))
+    return jax.lax.fori_loop(0, 1 + in_any_run(~blocks.complete), again, (guesses, unused))[1]
 
 
 @jax.custom_jvp
@@ -150,51 +156,7 @@ def _(primals: Any, tangents: Any) -> Any:
     )
 
 
-def _horizons(layout: Layout, order: int, m: int, p: int) -> subspace.Horizons:
-    if found := subspace.horizons(layout, order, m, p):
-        return found
-    depth = 2 * subspace.least_horizon(order, p)
-    raise InputError(
-        f"Too few samples: order {order} with {m} inputs and {p} outputs needs "
-        f"{subspace.least_windows(order, m, p)} stretches of {depth} steps, which may overlap, and "
-        f"there are {layout.count(depth)}. Record more or lower the order. Time is the first axis."
-    )
-
-
-def _excitation(inputs: Any, order: int | None, p: int) -> tuple[Any, int]:
-    """The inputs, if they excite a model of this order, and the highest order that they excite."""
-
-    def needed(order: int) -> int:
-        return max(3, order + -(-order // p))
-
-    orders, independent = richness(inputs, needed(max(order or 0, _HIGHEST_CHOSEN)))
-    error = InputError(
-        "One input is a combination of the others, so their effects cannot be told apart. Drop "
-        "it, or vary it on its own."
-    )
-    inputs = checked(inputs, independent, error)
-    if is_traced(orders):
-        return checked(inputs, orders >= needed(order or 1), error), order or 1
-    poorest = int(np.argmin(orders := np.asarray(orders)))
-    if orders[poorest] < needed(order or 1):
-        raise InputError(
-            f"Input {poorest} does not excite the plant enough: its order of excitation is "
-            f"{orders[poorest]} (a sinusoid gives 2), and a model of order {order or 1} needs "
-            f"{needed(order or 1)}. Use a richer signal, such as those in jaxctrl.excitation, or a "
-            "lower order. Before a step, log that many samples."
-        )
-    return inputs, max(k for k in range(1, _HIGHEST_CHOSEN + 1) if needed(k) <= orders[poorest])
-
-
-def _too_simple(strengths: Array, order: int) -> InputError:
-    shown = 0 if is_traced(strengths) else np.sum(np.asarray(strengths) > _ABSENT)
-    return InputError(
-        f"The data cannot support order {order}: {shown} states explain them to rounding. Lower "
-        "the order, or leave it out to have it chosen."
-    )
-
-
-_grows = jax.jit(grows, static_argnames="degree")
+_grows = jax.jit(precise(grows), static_argnames="degree")
 
 
 @jax.jit

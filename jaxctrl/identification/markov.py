@@ -10,10 +10,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.checks import as_count
 from jaxctrl.base.errors import InputError, StabilityError, checked, is_traced, nan_unless
-from jaxctrl.base.tracing import compiled, settled
+from jaxctrl.base.tracing import compiled, differentiable, in_turn_on_cpu, settled
 from jaxctrl.identification.diagnostics import grows, quarters
 from jaxctrl.identification.records import Signal, read_pair, sample_time, working_dtype
-from jaxctrl.linalg.least_squares import least_norm, least_singular_value, regress
+from jaxctrl.linalg.least_squares import Block, least_norm, least_singular_value, regress
 
 # What multiplies the past inputs: one, each present input, or both.
 Factors = Literal["linear", "bilinear", "general"]
@@ -83,7 +83,7 @@ def lagged_regression(
             "history, or pass underdetermined=True. Time is the first axis."
         )
     data = u.values.astype(dtype), y.values.astype(dtype), usable, quarters(ages)
-    found, growing, excited = _regression(*data, history, factors, bool(underdetermined))
+    found, growing, excited = _regression(data, history, factors, bool(underdetermined))
     found = checked(found, ~growing, StabilityError(GROWING))
     error = InputError(
         "The inputs do not excite the plant: the regressors are dependent, as they are under a "
@@ -94,7 +94,12 @@ def lagged_regression(
 
 
 @compiled
-def _regression(
+def _regression(data: tuple, *options: Any) -> tuple[tuple[Array, Array, Array], Array, Array]:
+    # One record's rows stay in a CPU's cache, and a batch's do not.
+    return differentiable(in_turn_on_cpu, lambda *data: _one_regression(*data, *options))(*data)
+
+
+def _one_regression(
     u: Float[Array, "T m"],
     y: Float[Array, "T p"],
     usable: Bool[Array, " T"],
@@ -110,17 +115,14 @@ def _regression(
     u, y = u / u_unit, y / y_unit
     lags = range(0 if factors == "linear" else 1, history + 1)
 
-    def rows(start: Array, size: int) -> tuple[Array, Array]:
+    def rows(start: Array, size: int) -> Block:
         index = start + jnp.arange(size + history)
         window, targets = (x.at[index].get(mode="fill", fill_value=0).T for x in (u, y))
         kept = usable.at[index[history:]].get(mode="fill", fill_value=False)[None]
         past = jnp.vstack([window[:, history - lag :][:, :size] for lag in lags])
         one, now = jnp.ones_like(past[:1]), window[:, history:]
-        factor = {"linear": one, "bilinear": now, "general": jnp.vstack([one / u_unit, now])}[
-            factors
-        ]
-        regressors = jnp.where(kept, factor, 0)[:, None] * past[None]
-        return regressors.reshape(-1, size), jnp.where(kept, targets[:, history:], 0)
+        factor = {"linear": one, "bilinear": now, "general": jnp.vstack([one / u_unit, now])}
+        return Block(factor[factors] * kept, past, jnp.where(kept, targets[:, history:], 0))
 
     length = steps - history
     found = least_norm(rows, length) if underdetermined else regress(rows, length, usable.sum())

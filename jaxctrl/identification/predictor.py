@@ -62,7 +62,9 @@ def trace(fit: Fit, blocks: Blocks) -> Trace:
         x = jnp.where(block.opens, fit.initial_states[block.experiment], x)
         return jax.lax.scan(lambda x, row: (model.step(x, *row)[0], x), x, block[:3])
 
-    states = vectorised_on_cpu(lambda: jax.lax.scan(through, fit.initial_states[0], blocks)[1])
+    states = vectorised_on_cpu(
+        lambda: jax.lax.scan(through, fit.initial_states[0], blocks.each())[1]
+    )
     return Trace(states, *jax.vmap(jax.vmap(model.step))(states, *blocks[:3])[1:])
 
 
@@ -108,4 +110,4 @@ def normal_equations(fit: Fit, blocks: Blocks, states: Array, whitener: Square) 
 
     shapes = (experiments, n, width), (width - n, width - n)
     start = fresh, Normal(*(jnp.zeros(shape, point.dtype) for shape in shapes))
-    return jax.lax.scan(through, start, (blocks, states))[0][1]
+    return jax.lax.scan(through, start, (blocks.each(), states))[0][1]

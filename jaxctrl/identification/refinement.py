@@ -18,7 +18,7 @@ from jaxctrl.linalg.lyapunov import is_stable, lyapunov
 
 _FIRST_DAMPING, _MOST_DAMPING = 1e-3, 1e3
 # A step that lowers the error by a smaller share than this is the last.
-_NEGLIGIBLE = 1e-4
+_NEGLIGIBLE = 3e-4
 # The share of its distance from instability that the predictor may give up in one step.
 _APPROACH = 0.7
 
@@ -72,9 +72,7 @@ def _wall(model: Predictor, steps: int) -> tuple[Float[Array, " size"], Scalar]:
     push = jnp.nan_to_num(2 * ahead @ F @ behind / jnp.trace(ahead))
     memory = jnp.sum(push * F)
     slope = ravel_pytree(jax.grad(lambda model: jnp.sum(push * model.loop))(model))[0]
-    return slope, _APPROACH * jnp.maximum(
-        1 - memory / (2 * steps), 0
-    )
+    return slope, _APPROACH * jnp.maximum(1 - memory / (2 * steps), 0)
 
 
 def _step(fit: Fit, normal: Normal, free: Array, damping: Scalar, wall: tuple) -> Fit:

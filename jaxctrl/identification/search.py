@@ -24,7 +24,7 @@ from jaxctrl.linalg.lyapunov import is_stable, stabilised
 
 _LINEAR = {"B", "D", "output_offset", "initial_states"}
 _AWAY_FROM_REST = {"input_offset", "output_offset", "initial_states"}
-_HEAT, _FINAL = 15, 60  # iterations for every start, and then for the best
+_HEAT, _FINAL = 10, 50  # iterations for every start, and then for the best
 _LAGS = 10
 # A mode that would grow by less than this over the record is not known to be unstable.
 _GROWTH = 10
@@ -36,7 +36,10 @@ def best_predictor(starts: Sequence[Start], blocks: Blocks, count: int, feedthro
     """The one-step predictor of greatest likelihood, for a record of `count` experiments."""
     free = freedom(starts[0].model, _everything(feedthrough))
     zero = np.zeros((count, len(starts[0].strengths)), blocks.inputs.dtype)
-    return _tournament(starts, zero, free, blocks, np.ones(len(starts), bool))
+    # A gain that suits a whole record can be unstable across gaps. No gain is always safe.
+    (model, strengths), *others = starts
+    safe = Start(model._replace(K=model.K * blocks.complete), strengths)
+    return _tournament([safe, *others], zero, free, blocks, _rounds(len(starts)))
 
 
 def best_model(
@@ -59,14 +62,18 @@ def best_model(
     names, zero = _everything(feedthrough), jnp.zeros_like(predictor.initial_states)
     # Where no stable model can explain the record, offsets and a start would only soak up misfit.
     frees = (freedom(plain[0].model, free) for free in (names - _AWAY_FROM_REST, names))
-    all_three = rejected & np.ones(len(plain), bool)
-    model, states = _tournament(plain, zero, _choose(doubted, *frees), blocks, all_three)
+    rounds = rejected * _rounds(len(plain))
+    model, states = _tournament(plain, zero, _choose(doubted, *frees), blocks, rounds)
 
     # One start would do. As many as the predictor had reuse its compiled code.
     filters = [Start(model._replace(K=jnp.zeros_like(model.C.T)), strengths)] * len(starts)
-    first = rejected & (np.arange(len(starts)) == 0)
-    fit = _tournament(filters, states, freedom(predictor.model, {"K"}), blocks, first)
+    rounds = rejected * np.pad([0, _HEAT], (0, 2 * len(starts) - 1))
+    fit = _tournament(filters, states, freedom(predictor.model, {"K"}), blocks, rounds)
     return _choose(rejected, fit, kept), doubted
+
+
+def _rounds(starts: int) -> np.ndarray:
+    return np.array([2, _HEAT] * starts + [_FINAL])
 
 
 def _everything(feedthrough: bool) -> set[str]:
@@ -81,9 +88,12 @@ def _choose(condition: Flag, chosen: Any, other: Any) -> Any:
 @jax.jit
 @precise
 def _tournament(
-    starts: Sequence[Start], initial_states: Array, free: Array, blocks: Blocks, wanted: Array
+    starts: Sequence[Start], initial_states: Array, free: Array, blocks: Blocks, rounds: Array
 ) -> Fit:
-    """Refine each `wanted` start in its linear part and then in all, and go on with the best."""
+    """Refine each start in its linear part and then in all, and go on with the best.
+
+    `rounds` has the most iterations for each of those turns.
+    """
     count, linear_part = len(starts), freedom(starts[0].model, _LINEAR)
 
     def stable(start: Start) -> Fit:
@@ -98,9 +108,8 @@ def _tournament(
         fits, errors = carry
         final = turn == 2 * count
         linear, index = (turn % 2 == 0) & ~final, jnp.where(final, errors.argmin(), turn // 2)
-        iterations = jnp.where(final, _FINAL, jnp.where(linear, 2, _HEAT)) * wanted[index]
         moving = free & (linear_part | ~linear)
-        fit, error = refine(pick(fits, index), blocks, moving, iterations, linear)
+        fit, error = refine(pick(fits, index), blocks, moving, rounds[turn], linear)
         fits = jax.tree.map(lambda leaves, leaf: leaves.at[index].set(leaf), fits, fit)
         return fits, errors.at[index].set(error)
 

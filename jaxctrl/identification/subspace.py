@@ -18,30 +18,17 @@ MOST_WINDOWS = 2**14
 _LONGEST_HORIZON, _WIDEST = 32, 400
 
 
-class Horizons(NamedTuple):
-    """How far the past and the future reach. Each suits some records, so both are tried."""
-
-    short: int
-    long: int
-
-
-def horizons(layout: Layout, order: int, m: int, p: int) -> Horizons | None:
-    """None if the record is too short for this order."""
-    least, channels = least_horizon(order, p), m + p
-    wanted = max(order + 2, min(_LONGEST_HORIZON, _WIDEST // (2 * channels)))
+def horizons(layout: Layout, orders: range, m: int, p: int) -> tuple[int, int]:
+    """How far the past and the future reach: a short way and a long, as each suits some records."""
+    least, channels = least_horizon(orders[0], p), m + p
+    wanted = max(orders[0] + 2, min(_LONGEST_HORIZON, _WIDEST // (2 * channels)))
     ample = [f for f in range(least, wanted + 1) if layout.count(2 * f) >= 6 * f * channels]
-    if layout.count(2 * least) < least_windows(order, m, p):
-        return None
     long = max(ample, default=least)
-    return Horizons(min(max(order + 2, 6), long), long)
+    return min(max(orders[0] + 2, 6), long), long
 
 
 def least_horizon(order: int, p: int) -> int:
     return -(-order // p) + 1
-
-
-def least_windows(order: int, m: int, p: int) -> int:
-    return 3 * least_horizon(order, p) * (m + p)
 
 
 def triangle(columns: Float[Array, "rows width"]) -> Square:
@@ -68,11 +55,10 @@ class Moments(NamedTuple):
     windows: Float[Array, ""]  # how many they rest on, in effect
 
 
-def _moments(blocks: Blocks, guesses: Array | None, starts: Array, horizon: int) -> Moments:
-    """Of the windows that begin at `starts`, with gaps filled by `guesses` or by straight lines."""
+def _moments(blocks: Blocks, guesses: Array, starts: Array, horizon: int) -> Moments:
+    """Of the windows that begin at `starts`, with gaps filled by `guesses`."""
     inputs, outputs, seen = (x.reshape(-1, x.shape[-1]) for x in blocks[:3])
-    guesses = _interpolated(outputs, seen) if guesses is None else guesses.reshape(seen.shape)
-    series = jnp.hstack([inputs, jnp.where(seen, outputs, guesses)])
+    series = jnp.hstack([inputs, jnp.where(seen, outputs, guesses.reshape(seen.shape))])
     tally = jnp.pad(jnp.cumsum(seen.sum(axis=1)), (1, 0))
     share = (tally[starts + 2 * horizon] - tally[starts]).astype(series.dtype)
     weights = (share / share.max()) ** 2  # so that a long gap's guesses count for little
@@ -80,14 +66,16 @@ def _moments(blocks: Blocks, guesses: Array | None, starts: Array, horizon: int)
     return Moments(factor, jnp.sum(weights**2) ** 2 / jnp.sum(weights**4))
 
 
-def _interpolated(outputs: Float[Array, "rows p"], seen: Array) -> Float[Array, "rows p"]:
-    last, rows = len(seen) - 1, jnp.arange(len(seen))[:, None]
+@jax.jit
+def interpolated(blocks: Blocks) -> Float[Array, "blocks steps p"]:
+    """The outputs, with straight lines across their gaps."""
+    outputs, seen = (x.reshape(-1, x.shape[-1]) for x in (blocks.outputs, blocks.seen))
+    rows = jnp.arange(len(seen))[:, None]
     before = jax.lax.cummax(jnp.where(seen, rows, 0))
-    after = jax.lax.cummin(jnp.where(seen, rows, last), reverse=True)
+    after = jax.lax.cummin(jnp.where(seen, rows, len(seen) - 1), reverse=True)
     left, right = (jnp.take_along_axis(outputs, x, axis=0) for x in (before, after))
-    return left + (right - left) * ((rows - before) / jnp.maximum(after - before, 1)).astype(
-        left.dtype
-    )
+    share = ((rows - before) / jnp.maximum(after - before, 1)).astype(left.dtype)
+    return (left + (right - left) * share).reshape(blocks.seen.shape)
 
 
 class Variates(NamedTuple):
@@ -122,13 +110,13 @@ class Analysis(NamedTuple):
     variates: Variates
 
 
-def analyse(blocks: Blocks, guesses: Array | None, layout: Layout, horizon: int) -> Analysis:
+def analyse(blocks: Blocks, guesses: Array, layout: Layout, horizon: int) -> Analysis:
     return _analyse(blocks, guesses, layout.windows(2 * horizon, MOST_WINDOWS), horizon)
 
 
 @functools.partial(jax.jit, static_argnames="horizon")
 @precise
-def _analyse(blocks: Blocks, guesses: Array | None, starts: Array, horizon: int) -> Analysis:
+def _analyse(blocks: Blocks, guesses: Array, starts: Array, horizon: int) -> Analysis:
     found = _moments(blocks, guesses, starts, horizon)
     return Analysis(found, _variates(found, horizon, blocks.inputs.shape[2], blocks.seen.shape[2]))
 

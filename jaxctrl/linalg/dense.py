@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from jaxctrl.base.tracing import precise
+from jaxctrl.base.tracing import differentiable, in_turn_on_cpu, precise
 
 Square = Float[Array, "n n"]
 
@@ -40,22 +39,7 @@ def unpooled(factorise: Callable[[Array], Any]) -> Callable[[Array], Any]:
     There a batched LAPACK call waits on the thread pool from inside it, so that as many such calls
     at once as there are cores wait for ever.
     """
-    if jax.__version_info__ >= (0, 12):
-        return factorise
-
-    def in_turn(matrices: Array) -> Any:
-        return jax.lax.map(wrapped, matrices)
-
-    @custom_vmap
-    def wrapped(matrix: Array) -> Any:
-        return factorise(matrix)
-
-    @wrapped.def_vmap
-    def _(size: int, batched: Any, matrices: Array) -> tuple[Any, Any]:
-        factors = jax.lax.platform_dependent(matrices, cpu=in_turn, default=jax.vmap(factorise))
-        return factors, jax.tree.map(lambda _: True, factors)
-
-    return wrapped
+    return factorise if jax.__version_info__ >= (0, 12) else in_turn_on_cpu(factorise)
 
 
 def solve(matrix: Square, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
@@ -133,14 +117,11 @@ def cholesky_turn(W: Square, change: Square) -> Square:
     return jnp.tril(whitened) + jnp.tril(whitened, -1)
 
 
-def _thin_svd(matrix: Array) -> tuple[Array, Array, Array]:
-    return tuple(jnp.linalg.svd(matrix, full_matrices=False))
-
-
-@jax.custom_jvp
-def svd(matrix: Float[Array, "r c"]) -> tuple[Array, Array, Array]:
+def _thin_svd(matrix: Float[Array, "r c"]) -> tuple[Array, Array, Array]:
     """U, the singular values and V', no wider than they need be."""
-    return unpooled(_thin_svd)(matrix)
+    U, values, Vt = jnp.linalg.svd(matrix, full_matrices=False)
+    return U, values, Vt
 
 
-svd.defjvp(precise(lambda primals, tangents: jax.jvp(_thin_svd, primals, tangents)))
+svd = differentiable(unpooled, _thin_svd)
+singular_values = differentiable(unpooled, jnp.linalg.svdvals)

@@ -9,16 +9,32 @@ from jaxtyping import Array, Float
 
 from jaxctrl.base.numerics import RunningSum, inverse_root
 from jaxctrl.base.tracing import in_any_run
-from jaxctrl.linalg.dense import Square, cholesky, diagonal, svd
-
-# The transposed regressors and targets of `size` rows from `start`. Rows past the end are zero.
-Rows = Callable[[Array, int], tuple[Float[Array, "d size"], Float[Array, "q size"]]]
+from jaxctrl.linalg.dense import Square, cholesky, diagonal, singular_values
 
 _BLOCK_ENTRIES = 2**17
 # Error bars compare this many stretches of the record, or more if it has more blocks.
 _STRETCHES = 64
 # What the shift of the normal equations may cost, before a round of refinement squares it.
 _LOSS = 3e-3
+
+
+class Block(NamedTuple):
+    """Some rows, transposed. The regressors are each factor times each signal."""
+
+    factors: Float[Array, "k size"]
+    signals: Float[Array, "d/k size"]
+    targets: Float[Array, "q size"]
+
+    def regressors(self) -> Float[Array, "d size"]:
+        return _pairs(self.factors, self.signals)
+
+
+def _pairs(left: Float[Array, "i size"], right: Float[Array, "j size"]) -> Float[Array, "i*j size"]:
+    return (left[:, None] * right[None]).reshape(-1, left.shape[1])
+
+
+# Makes so many rows from a given one on. Those past the end are zero.
+Rows = Callable[[Array, int], Block]
 
 
 class Regression(NamedTuple):
@@ -44,20 +60,20 @@ def regress(rows: Rows, length: int, count: Any) -> Regression:
     The normal equations square the condition number. Where that costs too much, they are formed
     again from the regressors that the first attempt whitens.
     """
-    z, y = jax.eval_shape(lambda: rows(jnp.int32(0), 1))
-    d, q, dtype = len(z), len(y), z.dtype
+    factors, signals, targets = jax.eval_shape(lambda: rows(jnp.int32(0), 1))
+    d, q, dtype = len(factors) * len(signals), len(targets), targets.dtype
     blocks = -(-length // max(_BLOCK_ENTRIES // d, d))
     stretches = min(-(-_STRETCHES // blocks), length)
     size = -(-length // (blocks * stretches)) * stretches
 
-    def total(term: Callable[[Array, Array], tuple]) -> tuple:
+    def total(term: Callable[[Block], tuple]) -> tuple:
         """The sum over blocks, which keeps neither their rounding nor, in reverse, their rows."""
         if blocks == 1:
-            return term(*rows(jnp.int32(0), size))
+            return term(rows(jnp.int32(0), size))
 
         @jax.checkpoint
         def terms(start: Array) -> tuple:
-            return term(*rows(start, size))
+            return term(rows(start, size))
 
         def add(sums: list[RunningSum], start: Array) -> tuple[Any, None]:
             return [sum.add(x) for sum, x in zip(sums, terms(start), strict=True)], None
@@ -66,7 +82,10 @@ def regress(rows: Rows, length: int, count: Any) -> Regression:
         starts = size * jnp.arange(blocks, dtype=jnp.int32)
         return tuple(sum.total for sum in jax.lax.scan(add, zeros, starts)[0])
 
-    gram, moment = total(lambda z, y: (z @ z.T, y @ z.T))
+    def products(z: Array, y: Array) -> tuple[Square, Array]:
+        return z @ z.T, y @ z.T
+
+    gram, moment = total(lambda block: products(block.regressors(), block.targets))
     unit = jax.lax.stop_gradient(inverse_root(diagonal(gram)))
     eps, identity = jnp.finfo(dtype).eps, jnp.eye(d, dtype=dtype)
     shift = (d + 16) * eps
@@ -75,7 +94,7 @@ def regress(rows: Rows, length: int, count: Any) -> Regression:
 
     def again() -> tuple[Square, Array]:
         fixed = jax.lax.stop_gradient(rough)
-        gram, moment = total(lambda z, y: ((w := fixed @ z) @ w.T, y @ w.T))
+        gram, moment = total(lambda block: products(fixed @ block.regressors(), block.targets))
         root = cholesky(gram)[1]
         return root @ fixed, moment @ root.T @ root @ fixed
 
@@ -85,11 +104,16 @@ def regress(rows: Rows, length: int, count: Any) -> Regression:
         in_any_run(shift * looseness > _LOSS), again, lambda: (rough, moment @ rough.T @ rough)
     )
 
-    def leftovers(z: Array, y: Array) -> tuple[Array, Array, Array]:
-        residuals = y - first @ z
-        parts = residuals.reshape(q, 1, stretches, -1) * z.reshape(1, d, stretches, -1)
-        pulls = root.T @ (root @ parts.sum(axis=3))
-        return pulls.sum(axis=2), jnp.sum(pulls**2, axis=2), residuals @ residuals.T
+    def leftovers(block: Block) -> tuple[Array, Array, Array]:
+        terms = (first.reshape(-1, len(signals)) @ block.signals).reshape(q, -1, size)
+        residuals = block.targets - sum(
+            terms[:, k] * block.factors[k, None] for k in range(len(factors))
+        )
+        weights = _pairs(residuals, block.factors)
+        parts = (x.reshape(len(x), stretches, -1) for x in (weights, block.signals))
+        pulls = jnp.einsum("igt,jgt->gij", *parts).reshape(-1, d) @ root.T @ root
+        pulls = pulls.reshape(stretches, q, d)
+        return pulls.sum(axis=0), jnp.sum(pulls**2, axis=0), residuals @ residuals.T
 
     correction, spread, squares = total(leftovers)
     spare = jnp.maximum(count - d, 1).astype(dtype)
@@ -105,7 +129,8 @@ def least_norm(rows: Rows, length: int) -> Regression:
 
     The errors are infinite: what the data leave open has no error bar.
     """
-    z, y = rows(jnp.int32(0), length)
+    block = rows(jnp.int32(0), length)
+    z, y = block.regressors(), block.targets
     root = jnp.linalg.pinv(z, rtol=8 * jnp.finfo(z.dtype).eps)
     coefficients = y @ root
     residuals = y - coefficients @ z
@@ -115,4 +140,4 @@ def least_norm(rows: Rows, length: int) -> Regression:
 
 def least_singular_value(root: Float[Array, "*batch k d"]) -> Float[Array, "*batch"]:
     """The design's smallest singular value that is not zero, from a regression's root."""
-    return 1 / jnp.vectorize(lambda root: svd(root)[1][0], signature="(k,d)->()")(root)
+    return 1 / jnp.vectorize(singular_values, signature="(k,d)->(r)")(root)[..., 0]
