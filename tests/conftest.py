@@ -4,8 +4,9 @@ import jax
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-if jax.__version_info__ < (0, 11):
-    # The tests' time is nearly all compilation, which this halves. Later versions lack the flag.
+# The tests' time is nearly all compilation, which these two cut to a third.
+jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):  # later versions lack the flag
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 

@@ -1,5 +1,8 @@
 """Problems to test on, and second opinions in float64 NumPy that share no code with jaxctrl."""
 
+import re
+
+import jax
 import numpy as np
 import pytest
 import scipy.linalg
@@ -114,3 +117,34 @@ def swept_peak(A, B, C, D):
         gains = np.linalg.norm(C @ np.linalg.solve(shifted, B[None]) + D, 2, axis=(1, 2))
         low, high = angles[gains.argmax()] + np.array([-1, 1]) * (angles[1] - angles[0])
     return gains.max() if spectral_radius(A) < 1 else 1e9
+
+
+def stable_plant(n, m, p, seed=0, radius=0.8):
+    """(A, B, C) with poles spread out, so that every state shows in a record."""
+    rng = np.random.default_rng(seed)
+    basis = np.linalg.qr(rng.standard_normal((n, n)))[0]
+    A = basis * np.linspace(radius, -0.6 * radius, n) @ basis.T
+    B, C = (basis @ (rng.choice([-1, 1], (n, k)) * rng.uniform(0.7, 1.3, (n, k))) for k in (m, p))
+    return A, B, C.T
+
+
+def states_under(A, B, u, w=0, x0=0):
+    """The T + 1 states under inputs of shape (..., T, m)."""
+    pushes = np.moveaxis(u @ B.T + w, -2, 0)
+    states = [x0 + 0 * pushes[0]]
+    for push in pushes:
+        states.append(states[-1] @ A.T + push)
+    return np.stack(states, axis=-2)
+
+
+def impulse_response(A, B, C, count):
+    """`C B, C A B, ...`."""
+    A, B, C = map(np.float64, (A, B, C))
+    return np.array([C @ np.linalg.matrix_power(A, k) @ B for k in range(count)])
+
+
+def assert_lowers_in_full_precision(function, *arguments):
+    exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*arguments)
+    products = re.findall(r"stablehlo\.dot_general.*", exported.mlir_module())
+    assert products
+    assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []

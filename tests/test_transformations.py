@@ -1,7 +1,5 @@
 """jit, vmap, grad and lowering for accelerators, of runs built from traced matrices."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
-from tests.reference import directional_difference, integrator, noise, random_plant, wave
+from tests.reference import (
+    assert_lowers_in_full_precision,
+    directional_difference,
+    integrator,
+    noise,
+    random_plant,
+    wave,
+)
 
 CONTROLLERS = {
     "default": lambda system, cost: jc.GPC(system, cost, memory=3),
@@ -90,8 +95,5 @@ def classical_designs(A, B, w):
     "task", [*map(experiment, CONTROLLERS), classical_designs], ids=[*CONTROLLERS, "classical"]
 )
 def test_runs_and_gradients_lower_for_accelerators_in_full_precision(task):
-    function = jax.jit(jax.value_and_grad(task, (0, 1)))
-    exported = jax.export.export(function, platforms=["cuda", "tpu"])(*map(jnp.array, (A, B, W)))
-    products = re.findall(r"stablehlo\.dot_general.*", exported.mlir_module())
-    assert products
-    assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []
+    function = jax.value_and_grad(task, (0, 1))
+    assert_lowers_in_full_precision(function, *map(jnp.array, (A, B, W)))

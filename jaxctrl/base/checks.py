@@ -13,7 +13,7 @@ from jaxctrl.base.tracing import settled
 
 # A size, or a name for a size that is free. Axes that share a name must be equal.
 Shape = tuple[int | str, ...]
-Allowed = Literal["nan", "inf"] | None
+Allowed = Literal["nan", "inf", "both"] | None
 
 
 @settled
@@ -21,7 +21,7 @@ def as_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> Fl
     """Convert to a floating-point array that has one of `shapes`, if any are given.
 
     A scalar stands for an array whose axes all have length one. NaN and infinity are refused,
-    but for the one that `allow` names.
+    but for what `allow` names.
     """
     return jnp.asarray(read_array(value, name, *shapes, allow=allow))
 
@@ -39,7 +39,11 @@ def read_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> 
     if array.dtype != dtype:
         with np.errstate(over="ignore"):  # reported below
             array = array.astype(dtype)
-    if not is_traced(array) and not np.isfinite(values := np.asarray(array)).all():
+    if (
+        allow != "both"
+        and not is_traced(array)
+        and not np.isfinite(values := np.asarray(array)).all()
+    ):
         bad = {None: ~np.isfinite(values), "nan": np.isinf(values), "inf": np.isnan(values)}[allow]
         if bad.any():
             index = tuple(np.argwhere(bad)[0].tolist())

@@ -1,5 +1,6 @@
 """LQR that learns its plant as it runs."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxctrl.base.checks import as_array, as_key, as_positive
 from jaxctrl.base.errors import InputError
-from jaxctrl.base.numerics import times
+from jaxctrl.base.numerics import inverse_root, times
 from jaxctrl.base.tracing import in_any_run
 from jaxctrl.controllers.linear import StateFeedback
 from jaxctrl.controllers.quadratic import check_design, is_quadratic, optimal_model, steady_tracking
@@ -23,19 +24,28 @@ from jaxctrl.models.linear_system import LinearSystem
 
 # In units of n + m steps: when the data can first be judged, and when they are first trusted.
 _FIRST_LOOK, _FIRST_REFIT = 2, 10
-# A refit is due when the record has grown by this share, or its volume by this factor a dimension.
-_GROWTH, _SURPRISE = 0.25, 2.0
+# A refit is due when the record has grown by one part in so many, or when the data's energy in
+# some direction has grown by this factor.
+_GROWTH_SHARE, _SURPRISE = 4, 2.0
+_SHARE = 0.3  # measured on random plants
+
+
+class Policy(NamedTuple):
+    """`u = -K x + offset`, plus noise of deviation `exploration`."""
+
+    K: Gain
+    offset: Action
+    exploration: Action
 
 
 class AdaptiveState(NamedTuple):
     """What `AdaptiveLQR` has learned. `fit.system` is its model."""
 
     fit: RecursiveDynamics
-    K: Gain
-    offset: Action
+    policy: Policy
     count: Int[Array, ""]
     due: Int[Array, ""]
-    volume: Float[Array, ""]  # of the data, at the last refit
+    extent: Float[Array, " n+m"]  # of the data in each direction, at the last refit
 
 
 class AdaptiveLQR(StateFeedback):
@@ -43,13 +53,14 @@ class AdaptiveLQR(StateFeedback):
 
     It plays `u = -K x` plus noise, fits A and B by least squares, and redesigns K each time the
     record grows by a quarter, or sooner if the state runs away. A design that fails is skipped.
-    The noise's variance falls as `1 / sqrt(t)`, which gives regret of order `sqrt(T)`.
+    Each design sizes the noise to cost a share of order `1 / sqrt(t)` of what LQR does, which gives
+    regret of order `sqrt(T)`.
 
     Args:
         K: the (m, n) gain to begin with. Zero will do, but a stabilising one makes the start cheap.
         cost: a quadratic cost that does not vary in time.
         key: seeds the exploration.
-        exploration: the noise's first deviation, in the action's units; one, or one a channel.
+        exploration: the noise's deviation before the first design, in the action's units.
     """
 
     cost: Cost
@@ -68,51 +79,45 @@ class AdaptiveLQR(StateFeedback):
 
     def init(self) -> AdaptiveState:
         (m, n), dtype = self.K.shape, self.K.dtype
+        policy = Policy(self.K, jnp.zeros(m, dtype), jnp.broadcast_to(self.exploration, m))
         counts = jnp.int32(0), jnp.int32(_FIRST_REFIT * (n + m))
-        unknown = jnp.array(jnp.inf, dtype)
-        return AdaptiveState(RecursiveDynamics(n, m), self.K, jnp.zeros(m, dtype), *counts, unknown)
+        return AdaptiveState(
+            RecursiveDynamics(n, m), policy, *counts, jnp.full(n + m, jnp.inf, dtype)
+        )
 
     def act(self, state: AdaptiveState, observation: State, t: Time) -> tuple[Action, Any]:
-        dtype = self.K.dtype
-        age = jnp.maximum(state.count.astype(dtype) / (_FIRST_REFIT * sum(self.K.shape)), 1)
-        draw = jax.random.normal(
-            jax.random.fold_in(self.key, state.count), state.offset.shape, dtype
-        )
-        noise = self.exploration * jax.lax.rsqrt(jnp.sqrt(age)) * draw
-        return state.offset - times(state.K, observation) + noise, state
+        K, offset, exploration = state.policy
+        draw = jax.random.normal(jax.random.fold_in(self.key, state.count), offset.shape, K.dtype)
+        return offset - times(K, observation) + exploration * draw, state
 
     def update(self, state: AdaptiveState, feedback: Feedback) -> AdaptiveState:
         fit = state.fit.update(feedback.observation, feedback.action, feedback.next_observation)
-        count, size = state.count + 1, len(fit.factor)
-        volume = jax.lax.stop_gradient(2 * jnp.log(jnp.abs(diagonal(fit.factor[:, :size]))).mean())
-        first_look = count == _FIRST_LOOK * size
-        state = state._replace(
-            fit=fit, count=count, volume=jnp.where(first_look, volume, state.volume)
-        )
-        # Before the first refit the volume may rise with the count, and a transient, without alarm.
-        expected = jnp.where(count < _FIRST_REFIT * size, count / size, 1).astype(volume.dtype)
-        wanted = (count >= state.due) | (volume > state.volume + jnp.log(_SURPRISE * expected))
+        count, size = state.count + 1, len(state.extent)
+        extent = jax.lax.stop_gradient(diagonal(fit.factor)[:size])
+        known = jnp.where(count == _FIRST_LOOK * size, extent, state.extent)
+        # Until the first refit, the data may grow well beyond their first look without alarm.
+        usual = jnp.where(count < _FIRST_REFIT * size, count / size, 1).astype(extent.dtype)
+        scheduled = count >= state.due
+        wanted = scheduled | jnp.any(extent > jnp.sqrt(_SURPRISE * usual) * known)
+        due = jnp.where(scheduled, count + count // _GROWTH_SHARE, state.due)
 
-        def refit() -> AdaptiveState:
-            K, offset, usable = self._design(fit)
-            K, offset = (
-                jnp.where(wanted & usable, *x) for x in ((K, state.K), (offset, state.offset))
-            )
-            due = jnp.where(
-                count >= state.due, count + (_GROWTH * count).astype(count.dtype), state.due
-            )
-            return state._replace(
-                K=K, offset=offset, due=due, volume=jnp.where(wanted, volume, state.volume)
-            )
+        def redesign() -> Policy:
+            new, usable = self._design(fit, count.astype(extent.dtype))
+            return jax.tree.map(functools.partial(jnp.where, wanted & usable), new, state.policy)
 
-        return jax.lax.cond(in_any_run(wanted), refit, lambda: state)
+        policy = jax.lax.cond(in_any_run(wanted), redesign, lambda: state.policy)
+        return AdaptiveState(fit, policy, count, due, jnp.where(wanted, extent, known))
 
-    def _design(self, fit: RecursiveDynamics) -> tuple[Gain, Action, Array]:
-        A, B, excited = solved(fit.factor)
-        system, weights = LinearSystem(A, B), self.cost.quadratic_weights()
+    def _design(self, fit: RecursiveDynamics, count: Array) -> tuple[Policy, Array]:
+        A, B, excited = solved(fit)
+        (n, m), system, weights = B.shape, LinearSystem(A, B), self.cost.quadratic_weights()
         assert weights is not None
         model, error = optimal_model(system, weights)
         offset = jnp.zeros_like(B[0])
         if self.cost.has_target:
             offset = steady_tracking(system, self.cost, model, jnp.int32(0))[0]
-        return model.K, offset, excited & (error < 1)
+        # A share s of LQR's cost spent on exploring leaves a gain that wastes about 1 / (s t).
+        residuals = fit.factor[-n:, -n:]
+        usual_cost = jnp.sum(residuals @ model.P * residuals) / (count - n - m)
+        variances = _SHARE * jnp.sqrt(n * m / count) * usual_cost / (m * diagonal(model.curvature))
+        return Policy(model.K, offset, variances * inverse_root(variances)), excited & (error < 1)

@@ -62,7 +62,7 @@ def identify_bilinear(
         InputError: the data do not determine a model of this order. NaN under a transformation.
         StabilityError: the outputs grow without bound. NaN under a transformation.
     """
-    u, y = read_pair(inputs, outputs)
+    u, y = read_pair(inputs, outputs, allow="both")
     order, history = as_count(order, "order", least=1), as_count(history, "history", least=1)
     if y.width > 1 and not general:
         raise InputError(f"y = u'Cx is one output, but there are {y.width}. Pass general=True.")

@@ -28,7 +28,9 @@ class Units(NamedTuple):
         count = xp.maximum(seen.sum(axis=0), 1)
         mean = xp.where(seen, values, 0).sum(axis=0) / count
         deviations = xp.where(seen, values - mean[None], 0)
-        peak = xp.abs(deviations).max(axis=0)
+        peak = xp.where(seen, values, -np.inf).max(axis=0) - xp.where(seen, values, np.inf).min(
+            axis=0
+        )
         varies = peak > 4 * xp.finfo(signal.values.dtype).eps * xp.abs(mean)
         which = 0 if xp is jnp else int(np.argmin(varies))
         label = repr(signal.names[which]) if signal.names else which

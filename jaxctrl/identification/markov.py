@@ -60,7 +60,10 @@ def identify_markov(
         StabilityError: the outputs grow without bound. NaN under a transformation.
     """
     markov, errors, root = lagged_regression(
-        *read_pair(inputs, outputs), as_count(history, "history"), "linear", underdetermined
+        *read_pair(inputs, outputs, allow="both"),
+        as_count(history, "history"),
+        "linear",
+        underdetermined,
     )
     return MarkovEstimate(root, markov[:, 0], errors[:, 0])
 
@@ -73,6 +76,8 @@ def lagged_regression(
     ages, dtype = u.ages, working_dtype(u, y)
     usable = ages >= history
     if not is_traced(y):
+        if (np.abs(y.values) > np.finfo(dtype).max).any():
+            raise StabilityError(f"The outputs overflow {dtype}. {GROWING}")
         usable &= ~np.isnan(y.values).any(axis=1)
     count = {"linear": 1, "bilinear": u.width, "general": 1 + u.width}[factors]
     unknowns = count * u.width * (history + (factors == "linear"))

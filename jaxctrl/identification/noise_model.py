@@ -45,7 +45,7 @@ def noise_covariances(model: Predictor, innovation: Square) -> tuple[Square, Squ
     def alternate(_: int, carry: tuple[Square, Array]) -> tuple[Square, Array]:
         factor, slack = carry
         free = root @ (aim + _PULL * ((factor @ factor.T).ravel() - slack)) @ root + slack
-        values, vectors = unpooled(jnp.linalg.eigh)(free.reshape(factor.shape))
+        values, vectors = unpooled(lambda x: jnp.linalg.eigh(x))(free.reshape(factor.shape))
         factor = vectors * jnp.sqrt(jnp.maximum(values, 0))[None]
         return factor, free - (factor @ factor.T).ravel()
 

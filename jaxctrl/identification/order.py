@@ -14,8 +14,8 @@ from jaxctrl.identification.subspace import least_horizon
 
 _HIGHEST_CHOSEN = 20
 # Singular values, as multiples of what noise gives: one that shows a state, and one too small even
-# for noise.
-_SIGNIFICANT, _ABSENT = 1.5, 0.01
+# for noise in a record whose first is that of clean data.
+_SIGNIFICANT, _ABSENT, _CLEAN = 1.5, 0.1, 1e3
 
 
 def _spare_windows(layout: Layout, order: int, m: int, p: int) -> int:
@@ -76,7 +76,8 @@ def chosen_order(spectra: Sequence[Array], allowed: range) -> tuple[int, Float[A
 
 def is_supported(strengths: Array, order: int) -> tuple[Any, InputError]:
     """Whether fewer states leave more than rounding, and the error if they do not."""
-    present = (strengths if is_traced(strengths) else np.asarray(strengths)) > _ABSENT
+    values = strengths if is_traced(strengths) else np.asarray(strengths)
+    present = (values > _ABSENT) | (values[0] < _CLEAN)
     count = 0 if is_traced(present) else present.sum()
     return present[order - 1], InputError(
         f"The data cannot support order {order}: {count} states explain them to rounding. Lower "

@@ -51,11 +51,11 @@ def read_signal(given: Any, name: str, allow: Allowed = None, names: Names = Non
 
 
 def read_pair(
-    inputs: Any, outputs: Any, names: tuple[Names, Names] = (None, None)
+    inputs: Any, outputs: Any, names: tuple[Names, Names] = (None, None), allow: Allowed = "nan"
 ) -> tuple[Signal, Signal]:
     """Read inputs, and outputs that have a row for each of theirs and may have gaps."""
     u = read_signal(inputs, "inputs", names=names[0])
-    y = read_signal(outputs, "outputs", "nan", names[1])
+    y = read_signal(outputs, "outputs", allow, names[1])
     check_lengths(u, y, "outputs")
     if not all(a.equals(b) for a, b in zip(u.indexes, y.indexes, strict=False)):
         raise InputError(

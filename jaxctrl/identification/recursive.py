@@ -10,9 +10,9 @@ from jaxtyping import Array, Bool, Float
 from jaxctrl.base.checks import as_array, as_count, as_positive
 from jaxctrl.base.errors import InputError, checked
 from jaxctrl.base.numerics import ratio
-from jaxctrl.base.tracing import compiled, precise, settled
+from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.identification.dynamics import NOT_EXCITED, least_independence
-from jaxctrl.linalg.dense import diagonal, inverse, product
+from jaxctrl.linalg.dense import diagonal, solve
 from jaxctrl.models.linear_system import LinearSystem
 
 
@@ -27,12 +27,14 @@ class RecursiveDynamics(eqx.Module):
         forgetting: a transition's weight falls by this factor a step, to follow a drifting plant.
     """
 
-    factor: Float[Array, "n+m n+m+n"]
+    factor: Float[Array, "n+m+n n+m+n"]
     forgetting: Float[Array, ""]
+    state_dim: int = eqx.field(static=True)
 
     def __init__(self, state_dim: int, action_dim: int, forgetting: Any = 1.0):
-        n, m = as_count(state_dim, "state_dim", least=1), as_count(action_dim, "action_dim")
-        self.factor = jnp.zeros((n + m, 2 * n + m))
+        self.state_dim = as_count(state_dim, "state_dim", least=1)
+        size = 2 * self.state_dim + as_count(action_dim, "action_dim")
+        self.factor = jnp.zeros((size, size))
         forgetting = as_positive(forgetting, "forgetting")
         error = InputError("forgetting must be at most 1.")
         self.forgetting = checked(forgetting, forgetting <= 1, error)
@@ -40,26 +42,22 @@ class RecursiveDynamics(eqx.Module):
     @settled
     def update(self, x: Any, u: Any, next_x: Any) -> "RecursiveDynamics":
         """The fit with one more transition."""
-        n = self.factor.shape[1] - len(self.factor)
+        n = self.state_dim
         x, next_x = as_array(x, "x", (n,)), as_array(next_x, "next_x", (n,))
-        return _updated(self, x, as_array(u, "u", (len(self.factor) - n,)), next_x)
+        return _updated(self, x, as_array(u, "u", (len(self.factor) - 2 * n,)), next_x)
 
     @property
     def system(self) -> LinearSystem:
         """The estimate so far. It fails as `identify_dynamics` does until the data determine it."""
-        A, B, excited = compiled(solved)(self.factor)
-        error = InputError(f"{NOT_EXCITED} It takes at least {len(self.factor)} steps.")
+        A, B, excited = solved(self)
+        needed = len(self.factor) - self.state_dim
+        error = InputError(f"{NOT_EXCITED} It takes at least {needed} steps.")
         return LinearSystem(*checked((A, B), excited, error))
 
 
 @compiled
-def _updated(fit: RecursiveDynamics, *row: Array) -> RecursiveDynamics:
-    factor = with_row(fit.factor * jnp.sqrt(fit.forgetting), jnp.concatenate(row))
-    return eqx.tree_at(lambda fit: fit.factor, fit, factor)
-
-
-def with_row(factor: Float[Array, "d width"], row: Float[Array, " width"]) -> Array:
-    """Rotate a row of data into the triangular factor, by Givens's method."""
+def _updated(fit: RecursiveDynamics, *transition: Array) -> RecursiveDynamics:
+    """Rotate a row of data into the factor, by Givens's method."""
 
     def rotate(row: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
         k, own = given
@@ -67,15 +65,19 @@ def with_row(factor: Float[Array, "d width"], row: Float[Array, " width"]) -> Ar
         cos, sin = ratio(own[k], size, otherwise=1), ratio(row[k], size)
         return (cos * row - sin * own).at[k].set(0), cos * own + sin * row
 
-    return jax.lax.scan(rotate, row.astype(factor.dtype), (jnp.arange(len(factor)), factor))[1]
+    faded = fit.factor * jnp.sqrt(fit.forgetting)
+    row = jnp.concatenate(transition).astype(faded.dtype)
+    _, factor = jax.lax.scan(rotate, row, (jnp.arange(len(faded)), faded))
+    return eqx.tree_at(lambda fit: fit.factor, fit, factor)
 
 
-@precise
-def solved(factor: Float[Array, "n+m n+m+n"]) -> tuple[Array, Array, Bool[Array, ""]]:
+@compiled
+def solved(fit: RecursiveDynamics) -> tuple[Array, Array, Bool[Array, ""]]:
     """A, B, and whether the data determine them."""
-    triangle, targets = jnp.split(factor, [len(factor)], axis=1)
+    n, dtype = fit.state_dim, fit.factor.dtype
+    triangle, targets = fit.factor[:-n, :-n], fit.factor[:-n, -n:]
     sizes = jnp.abs(triangle).max(axis=0)
-    excited = jnp.all(jnp.abs(diagonal(triangle)) > least_independence(factor.dtype) * sizes)
-    identity = jnp.eye(len(factor), dtype=factor.dtype)
-    coefficients = product(inverse(jnp.where(excited, triangle, identity)), targets).T
-    return *jnp.split(coefficients, [len(coefficients)], axis=1), excited
+    excited = jnp.all(diagonal(triangle) > least_independence(dtype) * sizes)
+    triangle = jnp.where(excited, triangle, jnp.eye(len(triangle), dtype=dtype))
+    coefficients = solve(triangle, targets).T
+    return coefficients[:, :n], coefficients[:, n:], excited

@@ -1,0 +1,141 @@
+"""A and B from states, and the controllers designed from the estimate."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+from numpy.testing import assert_allclose
+
+import jaxctrl as jc
+from tests.reference import (
+    assert_lowers_in_full_precision,
+    directional_difference,
+    lqr_gain,
+    noise,
+    norm,
+    spectral_radius,
+    states_under,
+)
+
+PLANT, COST = jc.plants.three_state_benchmark(), jc.QuadraticCost(1e-3 * np.eye(3), np.eye(3))
+A, B = np.float64(PLANT.A), np.eye(3)
+KEY = jax.random.key(0)
+
+
+def trials(*shape, seed=0):
+    u, w = np.random.default_rng(seed).standard_normal((2, *shape, 6, 3))
+    return u, states_under(A, B, u, w)
+
+
+def by_lstsq(us, xs, weights=1):
+    rows = np.vstack([np.c_[x[:-1], u, x[1:]] for u, x in zip(us, xs, strict=True)]) * weights
+    return np.linalg.lstsq(rows[:, :6], rows[:, 6:])[0].T
+
+
+def test_trajectories_in_any_form_give_least_squares():
+    u, x = trials(60)
+    found = jc.identify_dynamics(u, x)
+    assert_allclose(np.c_[found.system.A, found.system.B], by_lstsq(u, x), atol=1e-5)
+    residuals = (x[:, 1:] - np.concatenate([x[:, :-1], u], 2) @ by_lstsq(u, x).T).reshape(-1, 3)
+    assert_allclose(found.noise.process, residuals.T @ residuals / (360 - 6), atol=1e-4)
+    us, xs = [u[0, :2], u[0, 2:], *u[1:]], [x[0, :3], x[0, 2:], *x[1:]]
+    assert_allclose(jc.identify_dynamics(us, xs).system.A, found.system.A, atol=1e-6)
+    units = np.array([1e-9, 1, 1e9])
+    scaled = jc.identify_dynamics(u * 1e12, x * units).system
+    assert_allclose(np.array(scaled.A) * units / units[:, None], found.system.A, atol=1e-5)
+
+
+@pytest.mark.parametrize("forgetting", [1, 0.95])
+def test_the_recursion_equals_weighted_least_squares(forgetting):
+    u = noise(200, 3)
+    x = states_under(0.9 * A, B, u, noise(200, 3, seed=1))
+    start = jc.RecursiveDynamics(3, 3, forgetting)
+    fit, _ = jax.lax.scan(lambda fit, row: (fit.update(*row), None), start, (x[:-1], u, x[1:]))
+    expected = by_lstsq([u], [x], forgetting ** (np.arange(200)[::-1, None] / 2))
+    assert_allclose(np.c_[fit.system.A, fit.system.B], expected, atol=1e-5)
+    with pytest.raises(jc.InputError, match="at least 6 steps"):
+        _ = start.update(x[0], u[0], x[1]).system
+
+
+def test_poor_data_are_refused():
+    u, x = trials(60)
+    for inputs, states, cause in [
+        (x[:, :-1] @ noise(3, 3), x, "do not excite"),
+        (0 * u, x, "do not excite"),
+        (u[0, :5], x[0, :6], "Too few samples"),
+        (u, x[:, 1:], "one more row"),
+        (u, np.where(x > 3, np.nan, x), "states holds nan"),
+    ]:
+        with pytest.raises(jc.InputError, match=cause):
+            jc.identify_dynamics(inputs, states)
+
+
+def test_the_fit_differentiates_in_the_data(x64):
+    def summary(u, x):
+        return jnp.sum(jc.identify_dynamics(u, x).system.A ** 2)
+
+    point, direction = trials(4), trials(4, seed=1)
+    gradients = jax.jit(jax.grad(summary, (0, 1)))(*point)
+    slope = sum(np.vdot(g, d) for g, d in zip(gradients, direction, strict=True))
+    assert_allclose(slope, directional_difference(summary, point, direction), rtol=1e-5)
+
+
+def test_radii_hold_the_plant_as_often_as_they_claim_with_and_without_feedback():
+    u, w = np.random.default_rng(0).standard_normal((2, 2, 150, 120, 3))
+    x = np.stack([states_under(0.5 * A, B, u[0], w[0]), states_under(0.7 * A, B, u[1], w[1])])
+    u[1] -= x[1, :, :-1] @ (0.5 * A).T
+
+    @jax.jit
+    @jax.vmap
+    def fit(u, x, key):
+        return jc.identify_dynamics(u, x).system, jc.error_radii(
+            u, x, key, confidence=0.8, samples=60
+        )
+
+    for k, truth in enumerate([0.5 * A, 1.2 * A]):
+        system, radii = fit(u[k], x[k], jax.random.split(KEY, 150))
+        misses = np.linalg.norm([system.A - truth[None], system.B - B[None]], 2, axis=(2, 3))
+        assert 0.72 < np.mean((misses <= np.array(radii)).all(axis=0)) < 0.9
+
+
+def test_certainty_equivalence_stabilises_most_of_sixty_rollouts():
+    gains = jax.jit(jax.vmap(lambda u, x: jc.lqr(jc.identify_dynamics(u, x).system, COST).K))
+    stable = [spectral_radius(A - K) < 1 for K in np.array(gains(*trials(600, 60)))]
+    assert 0.7 < np.mean(stable) < 0.85
+
+
+def test_a_robust_gain_stabilises_the_whole_ball_and_is_lqr_without_it():
+    assert_allclose(jc.robust_lqr(PLANT, COST, (0, 0)).K, lqr_gain(A, B, 1e-3 * B), atol=1e-4)
+    K, nominal = jc.robust_lqr(PLANT, COST, (0.1, 0.2)).K, lqr_gain(A, B, 1e-3 * B)
+    turns = [scipy.linalg.expm(x - x.T) for x in noise(300, 3).reshape(-1, 3, 3)]
+    for dA, dB in [(B, -B), *zip(turns, turns[::-1], strict=True)]:
+        assert spectral_radius(A + 0.1 * dA - (B + 0.2 * dB) @ np.array(K)) < 1
+    assert spectral_radius(A + 0.1 * B - nominal) > 1
+    in_other_units = jc.LinearSystem(A, 1e-4 * B), jc.QuadraticCost(1e3 * B, 1e-2 * B)
+    assert_allclose(jc.robust_lqr(*in_other_units, (0.1, 0.2e-4)).K * 1e-4, K, atol=1e-3)
+
+
+def test_a_robust_gain_holds_a_reference_and_infeasibility_is_plain():
+    plant, cost = jc.LinearSystem(np.eye(3), B), jc.QuadraticCost(B, B, reference=[1, 2, 3])
+    gain = jc.robust_lqr(plant, cost, (0.3, 0.3))
+    assert_allclose(np.linalg.solve(gain.K, gain.offset), [1, 2, 3], rtol=1e-4)
+    with pytest.raises(jc.InfeasibleError, match="more data"):
+        jc.robust_lqr(PLANT, COST, (0.1, 1.0))
+
+
+def test_adaptive_lqr_learns_an_unstable_plant_from_no_gain():
+    cost, w = jc.QuadraticCost(B, B), jc.disturbances.Gaussian()
+
+    def run(A, key):
+        plant, (own, key) = jc.LinearSystem(A, B), jax.random.split(key)
+        adaptive = jc.AdaptiveLQR(np.zeros((3, 3)), cost, own)
+        run = jc.rollout(plant, adaptive, cost, w, steps=2000, key=key)
+        return run.final.controller_state.policy.K, run.costs
+
+    plants = np.repeat([A, 1.3 * A], 10, axis=0)
+    gains, costs = jax.jit(jax.vmap(run))(plants, jax.random.split(KEY, 20))
+    for plant, K, paid in zip(plants, gains, costs, strict=True):
+        assert norm(K - lqr_gain(plant, B)) < 0.3 and paid.max() < 1e6
+        assert paid[1000:].mean() < 1.2 * np.trace(scipy.linalg.solve_discrete_are(plant, B, B, B))
+    assert_lowers_in_full_precision(run, np.float32(A), KEY)
