@@ -49,10 +49,13 @@ def grows(
 ) -> Bool[Array, ""]:
     """Whether an output swells all along, far beyond what that power of the inputs does."""
 
+    if len(quarter) > _MOST_ROWS:
+        rows = spread_out(len(quarter), _MOST_ROWS)
+        outputs, inputs, quarter = outputs[rows], inputs[rows], quarter[rows]
     members = (quarter[None] == jnp.arange(4)[:, None]).astype(outputs.dtype)
 
     def variances(values: Array) -> Float[Array, "4 channels"]:
-        seen, values = ~jnp.isnan(values), jax.lax.stop_gradient(values)
+        seen, values = ~jnp.isnan(values), jax.lax.stop_gradient(values / peak(values))
         counts = members @ seen.astype(values.dtype)
         means = ratio(members @ jnp.where(seen, values, 0), counts)
         return members @ jnp.where(seen, values - members.T @ means, 0) ** 2 / counts
@@ -61,3 +64,9 @@ def grows(
     rise = ratio(swing, drive**degree, otherwise=jnp.inf)
     steady = (rise[1:] >= rise[:-1]).all(axis=0)
     return jnp.any(steady & (rise[-1] > _GROWTH**2 * rise[0]))
+
+
+def peak(values: Array, axis: int | None = None) -> Array:
+    """A unit in which powers of the values stay within range."""
+    largest = jnp.nanmax(jnp.abs(jax.lax.stop_gradient(values)), axis, keepdims=axis is not None)
+    return jnp.where(largest > 0, largest, 1)

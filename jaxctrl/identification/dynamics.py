@@ -13,6 +13,7 @@ from jaxctrl.base.errors import InputError, checked
 from jaxctrl.base.numerics import symmetric, times
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.core.system import State
+from jaxctrl.identification.diagnostics import peak
 from jaxctrl.identification.records import check_lengths, read_signal, sample_time, working_dtype
 from jaxctrl.linalg.covariance import covariance_root
 from jaxctrl.linalg.dense import singular_values
@@ -113,12 +114,7 @@ def _read(inputs: Any, states: Any) -> tuple[_Transitions, float | None]:
 
 def _regress(regressors: Array, targets: Array) -> Regression:
     """In units that keep every square within range. Only the root is left in them."""
-
-    def peak(values: Array) -> Array:
-        largest = jax.lax.stop_gradient(jnp.abs(values).max(axis=0, keepdims=True))
-        return jnp.where(largest > 0, largest, 1)
-
-    z_unit, y_unit = peak(regressors), peak(targets)
+    z_unit, y_unit = peak(regressors, 0), peak(targets, 0)
 
     def rows(start: Array, size: int) -> Block:
         index = start + jnp.arange(size)

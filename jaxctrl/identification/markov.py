@@ -3,7 +3,6 @@
 from typing import Any, Literal
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -11,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jaxctrl.base.checks import as_count
 from jaxctrl.base.errors import InputError, StabilityError, checked, is_traced, nan_unless
 from jaxctrl.base.tracing import compiled, differentiable, in_turn_on_cpu, settled
-from jaxctrl.identification.diagnostics import grows, quarters
+from jaxctrl.identification.diagnostics import grows, peak, quarters
 from jaxctrl.identification.records import Signal, read_pair, sample_time, working_dtype
 from jaxctrl.linalg.least_squares import Block, least_norm, least_singular_value, regress
 
@@ -87,7 +86,7 @@ def lagged_regression(
             f"steps that have {history} before them and all their outputs. Record more, shorten "
             "history, or pass underdetermined=True. Time is the first axis."
         )
-    data = u.values.astype(dtype), y.values.astype(dtype), usable, quarters(ages)
+    data = *(x.values.astype(dtype, copy=False) for x in (u, y)), usable, quarters(ages)
     found, growing, excited = _regression(data, history, factors, bool(underdetermined))
     found = checked(found, ~growing, StabilityError(GROWING))
     error = InputError(
@@ -116,13 +115,13 @@ def _one_regression(
     (steps, m), p = u.shape, y.shape[1]
     usable &= ~jnp.isnan(y).any(axis=1)
     # Products of four inputs would leave float32's range in ordinary units.
-    u_unit, y_unit = (_peak(x) for x in (u, y))
-    u, y = u / u_unit, y / y_unit
+    u_unit, y_unit = (peak(x) for x in (u, y))
     lags = range(0 if factors == "linear" else 1, history + 1)
 
     def rows(start: Array, size: int) -> Block:
         index = start + jnp.arange(size + history)
         window, targets = (x.at[index].get(mode="fill", fill_value=0).T for x in (u, y))
+        window, targets = window / u_unit, targets / y_unit
         kept = usable.at[index[history:]].get(mode="fill", fill_value=False)[None]
         past = jnp.vstack([window[:, history - lag :][:, :size] for lag in lags])
         one, now = jnp.ones_like(past[:1]), window[:, history:]
@@ -139,8 +138,3 @@ def _one_regression(
     excited = found.independence > max(jnp.finfo(u.dtype).eps ** 0.5, 1e-6)
     parts = nan_unless(jnp.isfinite(markov).all(), (markov, errors, found.root / u_unit**degree))
     return parts, grows(y, u, quarter, degree), excited
-
-
-def _peak(values: Array) -> Array:
-    peak = jax.lax.stop_gradient(jnp.nanmax(jnp.abs(values)))
-    return jnp.where(peak > 0, peak, 1)
