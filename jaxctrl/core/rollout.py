@@ -96,9 +96,8 @@ def rollout(
     check_fit(system, controller)
     cost = cost if isinstance(cost, AdversarialCost) else as_cost(cost)
     disturbance, rows, steps = _read_disturbance(w, steps, system.state_dim)
-    x0 = None if x0 is None else as_array(x0, "x0", (system.state_dim,))
-    if key is not None and not (eqx.is_array(key) and _is_key(key)):
-        raise InputError(f"key must be one JAX key, such as jax.random.key(0), but is {key!r}.")
+    x0 = None if x0 is None else system.admit(as_array(x0, "x0", (system.state_dim,)))
+    key = None if key is None else as_key(key)
     if start is not None and not isinstance(start, LoopState):
         raise InputError(f"start must be a run's `final`, but is a {type(start).__name__}.")
     record = {record} if isinstance(record, str) else set(record)
@@ -112,6 +111,9 @@ def rollout(
     origin = start, key, x0, controller_state
     run = _run(parts, rows, origin, steps, tuple(sorted(record)), probe)
     if not is_traced(run) and not run.ok:
+        if start is None and x0 is None:  # a refusal of this first state was hidden by compiling
+            source, zero = disturbance.prepared(), jnp.zeros_like(run.final.x)
+            system.admit(source.initial_state(source.init(key, zero), zero))
         raise DivergenceError(_describe_divergence(run, int(first)))
     return run
 
@@ -188,7 +190,7 @@ def _first_state(
         noise = start.disturbance_state if jax.tree.leaves(expected) else expected
         _check_state(noise, expected, "disturbance", "Pass a key to start this one afresh.")
     if start is None:
-        x = disturbance.initial_state(noise, zero)
+        x = system.admit(disturbance.initial_state(noise, zero))
         start = LoopState(jnp.int32(0), x, controller.init(), noise, theta)
 
     learned = start.controller_state if controller_state is None else controller_state
@@ -204,6 +206,13 @@ def _check_state(given: PyTree, expected: PyTree, owner: str, remedy: str) -> No
 
     if shapes(given) != shapes(expected):
         raise InputError(f"The state to continue from belongs to another {owner}. {remedy}")
+
+
+def as_key(key: Any) -> PRNGKeyArray:
+    """Refuse anything but one JAX key."""
+    if not (eqx.is_array(key) and _is_key(key)):
+        raise InputError(f"key must be one JAX key, such as jax.random.key(0), but is {key!r}.")
+    return key
 
 
 def _is_key(key: Array) -> bool:

@@ -50,6 +50,10 @@ class System(eqx.Module):
         """The observation before noise. `u` is None unless the plant gives a late output."""
         return x
 
+    def admit(self, x: State) -> State:
+        """The state that a run starts in when it is given `x`. It may refuse one, by `checked`."""
+        return x
+
     def actuate(self, u: Action) -> Action:
         """The action that is applied when `u` is commanded."""
         return u
