@@ -1,6 +1,6 @@
 """Differentiable control on JAX."""
 
-from jaxctrl import disturbances, plants
+from jaxctrl import disturbances, plants, preferences
 from jaxctrl.analysis.expectation import expected_cost
 from jaxctrl.analysis.frequency import frequency_response, h2_norm, hinf_norm
 from jaxctrl.analysis.hindsight import best_disturbance_action, best_linear
@@ -109,6 +109,7 @@ __all__ = [
     "paper_gpc",
     "plants",
     "poles",
+    "preferences",
     "regret",
     "rollout",
     "solve_dare",

@@ -1,0 +1,69 @@
+"""Policies for the harm model that do not plan for the profile's response."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxctrl.base.errors import nan_unless
+from jaxctrl.base.tracing import compiled
+from jaxctrl.preferences.harm import HarmModel, Policy, Profile, as_model, as_profile, in_one_dtype
+from jaxctrl.preferences.resting import Outcome, came_to_rest, outcome
+
+
+def uniform_policy(model: HarmModel) -> Policy:
+    """Every slate equally often."""
+    count = len(as_model(model).slates)
+    return jnp.full(count, 1 / count, model.catalogue.dtype)
+
+
+def top_k_policy(model: HarmModel, inherent: Any) -> Policy:
+    """Always the slate that scores highest at the inherent profile.
+
+    For a profile that stood still, it would have both the most clicks and the least harm.
+    """
+    return _top_k(*in_one_dtype(model, as_profile(model, inherent, "inherent")))
+
+
+def alternating_policy(model: HarmModel, inherent: Any) -> Policy:
+    """Take the top slate, let the profile come to rest, and repeat until a slate comes up again."""
+    return came_to_rest(*_alternate(*in_one_dtype(model, as_profile(model, inherent, "inherent"))))
+
+
+def always(model: HarmModel, index: Int[Array, ""]) -> Policy:
+    """The policy that shows one slate."""
+    return jax.nn.one_hot(index, len(model.slates), dtype=model.catalogue.dtype)
+
+
+def outcome_of_slate(model: HarmModel, inherent: Profile, slate: Int[Array, " k"]) -> Outcome:
+    """The outcome of always showing one slate, at a cost that the others do not add to."""
+    return outcome(model.offering(slate[None]), inherent, jnp.ones(1, inherent.dtype))
+
+
+def _top_slate(model: HarmModel, profile: Profile) -> Int[Array, ""]:
+    logits = (model.catalogue @ profile)[model.slates]
+    return jnp.argmax(jax.nn.logsumexp(logits, axis=1, where=model.slates >= 0))
+
+
+@compiled
+def _top_k(model: HarmModel, inherent: Profile) -> Policy:
+    policy = always(model, _top_slate(model, inherent))
+    return nan_unless(jnp.isfinite(model.catalogue @ inherent).all(), policy)
+
+
+@compiled
+def _alternate(model: HarmModel, inherent: Profile) -> tuple[Policy, Bool[Array, ""]]:
+    model, inherent = jax.lax.stop_gradient((model, inherent))
+
+    def respond(carry: tuple) -> tuple:
+        index, tried, _ = carry
+        profile = outcome_of_slate(model, inherent, model.slates[index]).profile
+        return _top_slate(model, profile), tried.at[index].set(True), jnp.isfinite(profile).all()
+
+    index, _, ok = jax.lax.while_loop(
+        lambda carry: carry[2] & ~carry[1][carry[0]],
+        respond,
+        (_top_slate(model, inherent), jnp.zeros(len(model.slates), bool), jnp.bool_(True)),
+    )
+    return always(model, index), ok

@@ -1,0 +1,117 @@
+"""A user's first preference, from the ratings that they gave while it moved."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxctrl.analysis.minimise import as_implicit, minimise
+from jaxctrl.base.checks import as_series, check_covers, with_shape
+from jaxctrl.base.errors import InputError, checked
+from jaxctrl.base.tracing import cast, compiled, float_dtype
+from jaxctrl.controllers.open_loop import OpenLoop
+from jaxctrl.core.cost import Scalar
+from jaxctrl.core.rollout import Run, rollout
+from jaxctrl.linalg.dense import cholesky, inverse
+from jaxctrl.preferences.sphere import Direction, as_directions, unit
+from jaxctrl.preferences.users import User, as_user, dissatisfaction
+
+_SEARCHES = 4  # how many of the guesses are refined
+
+
+class PreferenceEstimate(NamedTuple):
+    """The preference before the first rating and after the last.
+
+    `standard_error` is the first one's, in radians, to first order in the noise. The noise's
+    variance is taken from the residuals.
+    """
+
+    initial: Direction
+    current: Direction
+    standard_error: Scalar
+
+
+def estimate_preference(user: User, items: Any, ratings: Any) -> PreferenceEstimate:
+    """The first preference that best explains the ratings, by least squares through the dynamics.
+
+    Args:
+        user: the dynamics, which are known.
+        items: what was shown from step 0, one a row; a run's `actions`.
+        ratings: one for each item; a run's `observations`.
+
+    Raises:
+        InputError: the items do not determine the preference.
+    """
+    items = as_directions(items, "items", ("T", as_user(user).state_dim))
+    ratings = with_shape(as_series(ratings, "ratings", 1), "ratings", (len(items), 1))
+    check_covers(len(items), {"user": user.steps})
+    error = InputError(
+        f"items do not determine the first preference. They must span all {user.state_dim} "
+        "dimensions, and do so before the user has forgotten it: show varied items early."
+    )
+    return checked(*_estimate(user, items, ratings), error)
+
+
+@compiled
+def _estimate(
+    user: User, items: Float[Array, "T d"], ratings: Float[Array, "T 1"]
+) -> tuple[PreferenceEstimate, Bool[Array, ""]]:
+    user, items, ratings = cast((user, items, ratings), float_dtype((user, items, ratings)))
+    problem = user, items, ratings[:, 0]
+    known = jax.lax.stop_gradient(problem)
+
+    def search(guess: Direction) -> tuple[Array, Scalar]:
+        return minimise(lambda point: _misfit(*known, point[0]), guess[None])[:2]
+
+    guesses = _guesses(*known[1:])
+    misfits = jax.vmap(lambda guess: _misfit(*known, guess))(guesses)
+    points, misfits = jax.lax.map(search, guesses[jnp.argsort(misfits)[:_SEARCHES]])
+    best = as_implicit(lambda point: _misfit(*problem, point[0]), points[jnp.nanargmin(misfits)])
+    initial = unit(best[0])
+
+    def replay(x0: Direction) -> tuple[Array, tuple[Array, Direction]]:
+        run = _replay(user, items, x0)
+        residuals = 1 - run.costs - ratings[:, 0]
+        return residuals, (residuals, run.final.x)
+
+    slopes, (residuals, current) = jax.jacfwd(replay, has_aux=True)(initial)
+    # Ratings say nothing about the length, so that direction is filled in and taken out again.
+    information = slopes.T @ slopes + jnp.outer(initial, initial)
+    variance = residuals @ residuals / max(len(items) - len(initial) + 1, 1)
+    error = jnp.sqrt(variance * (jnp.trace(inverse(information)) - 1))
+    # Items in a plane leave the slopes intact, but cannot tell a preference from its mirror image.
+    determined = _is_definite(information) & _is_definite(items.T @ items)
+    return PreferenceEstimate(initial, current, error), determined & jnp.isfinite(variance)
+
+
+def _replay(user: User, items: Float[Array, "T d"], x0: Direction) -> Run:
+    w = jnp.zeros_like(items)
+    return rollout(user, OpenLoop(items), dissatisfaction, w, x0=x0, record="costs")
+
+
+@jax.jit
+def _misfit(user: User, items: Array, ratings: Array, point: Direction) -> Scalar:
+    residuals = 1 - _replay(user, items, point).costs - ratings
+    # The second term fixes the length, which the first ignores.
+    return residuals @ residuals + (point @ point - 1) ** 2
+
+
+def _guesses(items: Float[Array, "T d"], ratings: Float[Array, " T"]) -> Float[Array, "guesses d"]:
+    """Fits that take the preference as still for the first 1, 2, 4, ... steps, and the axes."""
+    steps, d = items.shape
+    axes = jnp.eye(d, dtype=items.dtype)
+
+    def fit(length: Array) -> Direction:
+        early = items * (jnp.arange(steps) < length)[:, None]
+        return unit(inverse(early.T @ early + axes / d) @ (ratings @ early))
+
+    fits = jax.vmap(fit)(2 ** jnp.arange(steps.bit_length() + 1))
+    return jnp.concatenate([fits, -fits, axes, -axes])
+
+
+def _is_definite(gram: Float[Array, "d d"]) -> Bool[Array, ""]:
+    """Whether the least eigenvalue stands clear of rounding."""
+    gram = jax.lax.stop_gradient(gram)
+    rounding = 4 * jnp.finfo(gram.dtype).eps * jnp.trace(gram)
+    return jnp.isfinite(cholesky(gram - rounding * jnp.eye(len(gram), dtype=gram.dtype))[0]).all()

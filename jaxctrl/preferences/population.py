@@ -1,0 +1,134 @@
+"""Many users at once: `rollout` under `vmap`, arranged to suit the processor."""
+
+import math
+import os
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxctrl.base.checks import as_count
+from jaxctrl.base.errors import DivergenceError, is_traced
+from jaxctrl.base.tracing import as_pytree_function, compiled
+from jaxctrl.core.controller import Controller
+from jaxctrl.core.rollout import Run, as_key, rollout
+from jaxctrl.models.disturbances import Constant
+from jaxctrl.preferences.sphere import Direction, as_directions
+from jaxctrl.preferences.users import User, as_user, dissatisfaction
+
+_BLOCK_BYTES = 96_000  # a block of users takes all its steps while it is in cache
+_LANES = 8  # a block has rows of this many users, as JAX 0.10 does not vectorise a flat one well
+_CHUNKS_PER_CORE = 8
+_WORK_PER_CHUNK = 10**7  # entries times steps; less does not repay a thread
+
+
+def simulate(
+    user: User,
+    recommender: Controller | Callable[[Direction, Any], Controller],
+    preferences: Any,
+    *,
+    steps: int,
+    noise: Any = None,
+    key: PRNGKeyArray | None = None,
+    cost: Any = dissatisfaction,
+    record: Collection[str] = ("states", "actions", "costs"),
+) -> Run:
+    """Roll out each user of a population. Every array in the result has a leading user axis.
+
+    Args:
+        user: the dynamics that all users share.
+        recommender: each user meets a copy, so a `Randomised` one shows all the same items.
+            Or a function `(preference, key) -> Controller`, to build each user their own.
+        preferences: the first preferences, one user a row.
+        steps: the length of the run.
+        noise: a disturbance, such as `GaussianNoise(measurement=...)` for noisy ratings.
+        key: gives each user independent noise, and a key for their recommender.
+        cost: as in `rollout`.
+        record: as in `rollout`. With `()`, only `final` and the totals are kept.
+    """
+    x0 = as_directions(preferences, "preferences", ("users", as_user(user).state_dim))
+    if not isinstance(recommender, Controller):
+        recommender = as_pytree_function(recommender, "recommender, if it is not a Controller,")
+    steps, key = as_count(steps, "steps"), None if key is None else as_key(key)
+    record = (record,) if isinstance(record, str) else tuple(sorted(record))
+    setting = user, recommender, cost, Constant(0) if noise is None else noise, key
+
+    chunks, blocks, block = _arrangement(x0, steps)
+
+    def run_chunk(number: int, blocks: int = blocks) -> Run:
+        return _run_chunk(setting, x0, np.int32(number), (blocks, *block), steps, record)
+
+    # The first chunk compiles for them all, and shows up a transformation that the arguments hide.
+    if is_traced((setting, x0)) or is_traced(first := run_chunk(0)):
+        return _join([run_chunk(0, chunks * blocks)], len(x0))
+    run = _join([first, *_on_all_cores(run_chunk, range(1, chunks))], len(x0))
+    if len(failed := np.flatnonzero(~np.asarray(run.ok))):
+        raise DivergenceError(
+            f"The runs of {len(failed)} users stopped being finite, first user {failed[0]}'s. "
+            "Build that user's recommender and call rollout on it, to be told the cause."
+        )
+    return run
+
+
+def _cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def _arrangement(x0: Array, steps: int) -> tuple[int, int, tuple[int, int]]:
+    """How many chunks to dispatch, how many blocks each runs in turn, and a block's shape."""
+    users, d = x0.shape
+    if jax.default_backend() != "cpu":
+        return 1, 1, (1, users)
+    blocks = -(-users // max(_BLOCK_BYTES // (d * x0.itemsize), _LANES))
+    worthwhile = max(x0.size * steps // _WORK_PER_CHUNK, 1)
+    chunks = min(blocks, worthwhile, _CHUNKS_PER_CORE * _cores())
+    blocks = -(-blocks // chunks)
+    return chunks, blocks, (-(-users // (chunks * blocks * _LANES)), _LANES)
+
+
+@compiled
+def _run_chunk(
+    setting: tuple[Any, ...],
+    x0: Array,
+    number: Any,
+    shape: tuple[int, ...],
+    steps: int,
+    record: tuple[str, ...],
+) -> Run:
+    user, recommender, cost, noise, key = setting
+
+    def run_user(index: Array) -> Run:
+        keys = (None, None) if key is None else jax.random.split(jax.random.fold_in(key, index))
+        x = x0[index]
+        own = recommender if isinstance(recommender, Controller) else recommender(x, keys[1])
+        return rollout(user, own, cost, noise, steps=steps, key=keys[0], x0=x, record=record)
+
+    size = math.prod(shape)
+    # The last user fills any spare places.
+    indices = jnp.minimum(number * size + jnp.arange(size), len(x0) - 1)
+    return jax.lax.map(jax.vmap(jax.vmap(run_user)), indices.reshape(shape))
+
+
+def _on_all_cores(run_chunk: Callable[[int], Run], numbers: range) -> list[Run]:
+    double = jax.dtypes.canonicalize_dtype(float) == np.float64
+
+    def work(number: int) -> Run:
+        with jax.enable_x64(double):  # a thread does not inherit it
+            return jax.block_until_ready(run_chunk(number))
+
+    with ThreadPoolExecutor(_cores()) as pool:
+        return list(pool.map(work, numbers))
+
+
+@compiled
+def _join(runs: list[Run], users: int) -> Run:
+    def join(*parts: Array) -> Array:
+        whole = jnp.concatenate(parts)
+        return whole.reshape(math.prod(whole.shape[:3]), *whole.shape[3:])[:users]
+
+    return jax.tree.map(join, *runs)

@@ -1,0 +1,84 @@
+"""Preferences and items as unit vectors."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxctrl.base.checks import Shape, read_array
+from jaxctrl.base.errors import InputError, is_traced, nan_unless
+from jaxctrl.base.numerics import inverse_root
+from jaxctrl.base.tracing import compiled, settled
+
+Direction = Float[Array, " d"]
+Catalogue = Float[Array, "items d"]
+
+_FUSED_SIZE = 8  # up to here, a sum that fuses with its neighbours beats a library's product
+
+
+@jax.custom_jvp
+@jax.jit
+def inner(a: Direction, b: Direction) -> Float[Array, ""]:
+    """The inner product, in the form that is quickest over a large batch."""
+    if len(a) > _FUSED_SIZE:
+        return jnp.dot(a, b, precision="highest")
+    terms = a * b
+    info = jnp.finfo(terms.dtype)
+
+    # The rounding changes nothing, but XLA would hand a plain sum to a library that is ten times
+    # slower on short rows.
+    def add(x: Array, y: Array) -> Array:
+        return jax.lax.reduce_precision(x + y, info.nexp, info.nmant)
+
+    return jax.lax.reduce(terms, np.zeros((), terms.dtype), add, (0,))
+
+
+inner.defjvps(lambda da, _, a, b: (da * b).sum(), lambda db, _, a, b: (a * db).sum())
+
+
+def unit(vector: Direction) -> Direction:
+    """A vector of moderate length, scaled to length one. NaN if it is zero."""
+    return vector * jax.lax.rsqrt(inner(vector, vector))
+
+
+def angle(a: Float[Array, "*batch d"], b: Float[Array, "*batch d"]) -> Float[Array, "*batch"]:
+    """The angle between unit vectors. Unlike an arc cosine, it keeps its digits near 0 and pi."""
+
+    def length(vectors: Array) -> Array:
+        square = (vectors**2).sum(axis=-1)
+        return square * inverse_root(square)
+
+    return 2 * jnp.arctan2(length(a - b), length(a + b))
+
+
+@settled
+def as_directions(value: Any, name: str, *shapes: Shape) -> Float[Array, "*batch d"]:
+    """Convert to unit vectors along the last axis."""
+    vectors = read_array(value, name, *shapes)
+    if vectors.ndim == 0 or vectors.size == 0 or vectors.shape[-1] < 2:
+        raise InputError(
+            f"{name} has shape {vectors.shape}, but needs at least one vector, with two or more "
+            "entries along the last axis."
+        )
+    directions = _normalise(vectors)
+    if not is_traced(directions) and (zero := np.isnan(np.asarray(directions)[..., 0])).any():
+        place = f" at index {np.argwhere(zero)[0].tolist()}" if zero.ndim else ""
+        raise InputError(
+            f"{name} has a zero vector{place}, which has no direction. Pass one that is not zero."
+        )
+    return directions
+
+
+@compiled
+def _normalise(vectors: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
+    # Scaled first, so that the squares neither overflow nor vanish.
+    vectors /= jax.lax.stop_gradient(jnp.abs(vectors).max(axis=-1, keepdims=True))
+    return jnp.vectorize(unit, signature="(d)->(d)")(vectors)
+
+
+def as_catalogue(value: Any, width: int | str = "d") -> Catalogue:
+    """Convert embeddings, one item a row, to unit vectors. One bad item spoils them all."""
+    catalogue = as_directions(value, "catalogue", ("items", width))
+    return nan_unless(jnp.isfinite(catalogue).all(), catalogue) if is_traced(value) else catalogue
