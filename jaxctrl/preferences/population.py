@@ -20,7 +20,7 @@ from jaxctrl.models.disturbances import Constant
 from jaxctrl.preferences.sphere import Direction, as_directions
 from jaxctrl.preferences.users import User, as_user, dissatisfaction
 
-_BLOCK_BYTES = 96_000  # a block of users takes all its steps while it is in cache
+_BLOCK_BYTES = 192_000  # a block of users takes all its steps while it is in cache
 _LANES = 8  # a block has rows of this many users, as JAX 0.10 does not vectorise a flat one well
 _CHUNKS_PER_CORE = 8
 _WORK_PER_CHUNK = 10**7  # entries times steps; less does not repay a thread
@@ -87,6 +87,8 @@ def _arrangement(x0: Array, steps: int) -> tuple[int, int, tuple[int, int]]:
     blocks = -(-users // max(_BLOCK_BYTES // (d * x0.itemsize), _LANES))
     worthwhile = max(x0.size * steps // _WORK_PER_CHUNK, 1)
     chunks = min(blocks, worthwhile, _CHUNKS_PER_CORE * _cores())
+    if chunks > _cores():
+        chunks += -chunks % _cores()  # so that the cores finish together
     blocks = -(-blocks // chunks)
     return chunks, blocks, (-(-users // (chunks * blocks * _LANES)), _LANES)
 
