@@ -1,6 +1,6 @@
 """Differentiable control on JAX."""
 
-from jaxctrl import disturbances, excitation, plants
+from jaxctrl import disturbances, excitation, plants, preferences
 from jaxctrl.analysis.distance import system_distance
 from jaxctrl.analysis.expectation import expected_cost
 from jaxctrl.analysis.frequency import frequency_response, h2_norm, hinf_norm
@@ -142,6 +142,7 @@ __all__ = [
     "paper_gpc",
     "plants",
     "poles",
+    "preferences",
     "regret",
     "robust_lqr",
     "rollout",

@@ -96,7 +96,7 @@ def rollout(
     check_fit(system, controller)
     cost = cost if isinstance(cost, AdversarialCost) else as_cost(cost)
     disturbance, rows, steps = _read_disturbance(w, steps, system.state_dim)
-    x0 = None if x0 is None else as_array(x0, "x0", (system.state_dim,))
+    x0 = None if x0 is None else system.admit(as_array(x0, "x0", (system.state_dim,)))
     key = None if key is None else as_key(key)
     if start is not None and not isinstance(start, LoopState):
         raise InputError(f"start must be a run's `final`, but is a {type(start).__name__}.")
@@ -111,6 +111,9 @@ def rollout(
     origin = start, key, x0, controller_state
     run = _run(parts, rows, origin, steps, tuple(sorted(record)), probe)
     if not is_traced(run) and not run.ok:
+        if start is None and x0 is None:  # a refusal of this first state was hidden by compiling
+            source, zero = disturbance.prepared(), jnp.zeros_like(run.final.x)
+            system.admit(source.initial_state(source.init(key, zero), zero))
         raise DivergenceError(_describe_divergence(run, int(first)))
     return run
 
@@ -187,7 +190,7 @@ def _first_state(
         noise = start.disturbance_state if jax.tree.leaves(expected) else expected
         _check_state(noise, expected, "disturbance", "Pass a key to start this one afresh.")
     if start is None:
-        x = disturbance.initial_state(noise, zero)
+        x = system.admit(disturbance.initial_state(noise, zero))
         start = LoopState(jnp.int32(0), x, controller.init(), noise, theta)
 
     learned = start.controller_state if controller_state is None else controller_state
