@@ -43,7 +43,7 @@ class AdaptiveState(NamedTuple):
 
     fit: RecursiveDynamics
     policy: Policy
-    count: Int[Array, ""]
+    age: Int[Array, ""]
     due: Int[Array, ""]
     extent: Float[Array, " n+m"]  # of the data in each direction, at the last refit
 
@@ -87,12 +87,12 @@ class AdaptiveLQR(StateFeedback):
 
     def act(self, state: AdaptiveState, observation: State, t: Time) -> tuple[Action, Any]:
         K, offset, exploration = state.policy
-        draw = jax.random.normal(jax.random.fold_in(self.key, state.count), offset.shape, K.dtype)
+        draw = jax.random.normal(jax.random.fold_in(self.key, state.age), offset.shape, K.dtype)
         return offset - times(K, observation) + exploration * draw, state
 
     def update(self, state: AdaptiveState, feedback: Feedback) -> AdaptiveState:
         fit = state.fit.update(feedback.observation, feedback.action, feedback.next_observation)
-        count, size = state.count + 1, len(state.extent)
+        count, size = state.age + 1, len(state.extent)
         extent = jax.lax.stop_gradient(diagonal(fit.factor)[:size])
         known = jnp.where(count == _FIRST_LOOK * size, extent, state.extent)
         # Until the first refit, the data may grow well beyond their first look without alarm.

@@ -1,5 +1,7 @@
 """LQR for every plant near a model."""
 
+import contextlib
+import warnings
 from typing import Any
 
 import numpy as np
@@ -50,7 +52,7 @@ def robust_lqr(system: LinearSystem, cost: Any, radii: Any) -> LinearController:
 
 
 def _solve(A: Any, B: Any, weights: Any, nominal: Any, radii: Any) -> np.ndarray:
-    import cvxpy as cp  # pyright: ignore[reportMissingImports]
+    import cvxpy as cp
 
     # The solver's tolerances are absolute, so the inputs and the cost are put in units near one.
     (n, m), identity = B.shape, np.eye(len(A))
@@ -74,18 +76,15 @@ def _solve(A: Any, B: Any, weights: Any, nominal: Any, radii: Any) -> np.ndarray
     bounded = cp.bmat([[X, response.T], [response, moments]])
     constraints = [bounded >> 0, certificate(1, _LOOP_GAIN) >> 0]
     problem = cp.Problem(cp.Minimize(cp.trace(weights @ moments)), constraints)
-    data, chain, inverse = problem.get_problem_data(cp.CLARABEL, solver_opts={})
-    # This returns the status, where `solve` would warn about an inaccurate one or raise.
-    solution = chain.invert(chain.solve_via_data(problem, data), inverse)
-    if solution.status in cp.settings.SOLUTION_PRESENT:
-        problem.unpack(solution)
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(cp.SolverError):
+        problem.solve(solver=cp.CLARABEL)
+    if (proof := certificate(0, 1).value) is not None:
         # Whatever the solver's accuracy, a gain is returned only if it has a certificate.
-        proof = certificate(0, 1).value
         scale = 1 / np.sqrt(np.maximum(np.diag(proof), np.finfo(float).eps))
         if np.linalg.eigvalsh(scale[:, None] * proof * scale)[0] >= 0:
             return -unit @ np.linalg.solve(np.asarray(X.value), np.asarray(Z.value).T).T
     raise InfeasibleError(
         f"No gain can be certified for every plant within {radii[0]:.3g} of A and {radii[1]:.3g} "
-        f"of B (the solver's status is {solution.status}). Collect more data to shrink the radii, "
+        f"of B (the solver's status is {problem.status or 'failed'}). Collect more data to shrink the radii, "
         "or use lqr, which has no guarantee."
     )

@@ -69,9 +69,9 @@ def identify_bilinear(
     factors = "general" if general else "bilinear"
     markov, errors, root = lagged_regression(u, y, history, factors, underdetermined)
     standard, units = _standardised(markov, u.values, y.values, general)
-    *matrices, values = realise(standard, order, stable=True)
-    system, parameters = _in_data_units(*matrices, units, markov, errors, general)
-    return BilinearEstimate(root, system, *parameters, values)
+    A, B, C, values = realise(standard, order, stable=True)
+    system, parameters = _in_data_units(A, B, C, units, markov, errors, general)
+    return BilinearEstimate(root, system, *parameters, singular_values=values)
 
 
 @compiled
@@ -92,7 +92,7 @@ def _size(values: Float[Array, "T channels"]) -> Float[Array, " channels"]:
 @compiled
 def _in_data_units(
     A: Array, B: Array, C: Array, units: tuple, markov: Array, errors: Array, general: bool
-) -> tuple[BilinearSystem, tuple]:
+) -> tuple[BilinearSystem, tuple[Any, Any, Any, Any]]:
     C = (C / units[0]).reshape(*markov.shape[1:3], len(A))
     system = BilinearSystem(A, B / units[1][None], *((C[0], C[1:]) if general else (None, C)))
     flat = markov[:, :, 0], errors[:, :, 0]

@@ -152,8 +152,8 @@ def _bootstrap(
             return (next_x := times(A, x) + times(B, u) + w), (x, u, next_x)
 
         noise = jax.random.normal(key, data.x.shape, A.dtype) @ root.T
-        _, record = jax.lax.scan(step, data.x[0], (data.x, data.opens, replayed, noise))
-        (other_A, other_B, _), _ = _estimate(_Transitions(*record, data.opens))
+        _, (x, u, next_x) = jax.lax.scan(step, data.x[0], (data.x, data.opens, replayed, noise))
+        (other_A, other_B, _), _ = _estimate(_Transitions(x, u, next_x, data.opens))
         return jnp.stack([singular_values(miss)[0] for miss in (other_A - A, other_B - B)])
 
     batch = max(1, _BATCH_STEPS // len(data.x))

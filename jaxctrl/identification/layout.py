@@ -72,7 +72,7 @@ class Layout:
         self.remaining = np.repeat(lengths, self.spans) - self.ages
 
     def blocks(self, inputs: Any, outputs: Any, dtype: np.dtype) -> Blocks:
-        xp = jnp if is_traced((inputs, outputs)) else np
+        xp: Any = jnp if is_traced((inputs, outputs)) else np
         real = (self.remaining > 0).reshape(-1, self.block, 1)
         rows = (np.cumsum(real) - 1).reshape(real.shape[:2])
         inputs, outputs = (xp.asarray(values, dtype)[rows] for values in (inputs, outputs))
@@ -80,7 +80,7 @@ class Layout:
         experiment = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.counts)
         filled = xp.where(real, inputs, 0), xp.where(seen, outputs, 0)
         opens, complete = _ranges(self.counts) == 0, ~xp.isnan(outputs).any()
-        return jax.device_put(Blocks(*filled, seen, experiment, opens, complete))
+        return Blocks(*jax.device_put((*filled, seen, experiment, opens, complete)))
 
     def count(self, depth: int) -> int:
         """How many windows of this many steps lie within an experiment."""

@@ -98,8 +98,7 @@ def identify(
     matrices, covariances, finite = _in_data_units(fit, blocks, *scales)
     error = DivergenceError("The fit overflowed. Look for outliers, or lower the order.")
     (A, B, C, D), covariances, fit = checked((matrices, covariances, fit), finite, error)
-    shifts = fit.model.input_offset, fit.model.output_offset
-    offsets = (unit.restored(shift) for unit, shift in zip(units, shifts, strict=True))
+    offsets = units[0].restored(fit.model.input_offset), units[1].restored(fit.model.output_offset)
     system = LinearSystem(A, B, C, D if feedthrough else None, step if dt is None else dt)
     noise = GaussianNoise(*covariances)
     return IdentifiedModel(system, noise, *offsets, fit.initial_states, strengths, u.names, y.names)

@@ -131,7 +131,7 @@ def _read_piece(piece: Any, name: str, allow: Allowed, names: Names) -> Any:
             piece = piece[list(names)]
         piece = piece.to_numpy(na_value=np.nan)
     if is_traced(piece):
-        array = read_array(piece, name)
+        array: Any = read_array(piece, name)
     else:
         # A small signal on a large offset would not survive float32.
         with jax.enable_x64():

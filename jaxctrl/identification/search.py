@@ -38,6 +38,7 @@ def best_predictor(starts: Sequence[Start], blocks: Blocks, count: int, feedthro
     zero = np.zeros((count, len(starts[0].strengths)), blocks.inputs.dtype)
     # A gain that suits a whole record can be unstable across gaps. No gain is always safe.
     (model, strengths), *others = starts
+    assert model.K is not None
     safe = Start(model._replace(K=model.K * blocks.complete), strengths)
     return _tournament([safe, *others], zero, free, blocks, _rounds(len(starts)))
 
