@@ -16,6 +16,7 @@ from jaxctrl.analysis.structure import (
     observability_matrix,
     poles,
 )
+from jaxctrl.analysis.two_step import TwoStepCost, TwoStepSolution, two_step_cost, two_step_solution
 from jaxctrl.base.errors import (
     DivergenceError,
     InfeasibleError,
@@ -36,7 +37,9 @@ from jaxctrl.controllers.online.learner import Learner
 from jaxctrl.controllers.online.paper import paper_gpc
 from jaxctrl.controllers.open_loop import OpenLoop
 from jaxctrl.controllers.pid import PID
+from jaxctrl.controllers.planner import BeliefPlanner
 from jaxctrl.controllers.robust import robust_lqr
+from jaxctrl.controllers.separation import SeparationController
 from jaxctrl.core.controller import Controller, Feedback
 from jaxctrl.core.cost import AdversarialCost, Cost
 from jaxctrl.core.disturbance import Disturbance
@@ -44,6 +47,7 @@ from jaxctrl.core.driver import Driver
 from jaxctrl.core.loop import LoopState, Step
 from jaxctrl.core.rollout import Run, rollout
 from jaxctrl.core.system import System
+from jaxctrl.estimation.belief import Belief
 from jaxctrl.estimation.kalman import Estimates, kalman_filter, kalman_predictor, kalman_smoother
 from jaxctrl.estimation.steady import SteadyKalman, steady_state_kalman
 from jaxctrl.identification.bilinear import BilinearEstimate, identify_bilinear
@@ -72,6 +76,8 @@ __all__ = [
     "PID",
     "AdaptiveLQR",
     "AdversarialCost",
+    "Belief",
+    "BeliefPlanner",
     "BilinearEstimate",
     "BilinearSystem",
     "Controller",
@@ -103,12 +109,15 @@ __all__ = [
     "QuadraticCost",
     "RecursiveDynamics",
     "Run",
+    "SeparationController",
     "SoftBounds",
     "StabilityError",
     "SteadyKalman",
     "Step",
     "StrongStability",
     "System",
+    "TwoStepCost",
+    "TwoStepSolution",
     "best_disturbance_action",
     "best_linear",
     "controllability_gramian",
@@ -153,4 +162,6 @@ __all__ = [
     "system_distance",
     "to_control",
     "to_scipy",
+    "two_step_cost",
+    "two_step_solution",
 ]

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Complex, Float
 
 from jaxctrl.base.checks import as_count
+from jaxctrl.base.errors import InputError
 from jaxctrl.base.numerics import inverse_root, symmetric
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.linalg.accuracy import Error, accurate
 from jaxctrl.linalg.balance import balanced_units
 from jaxctrl.linalg.dense import Square
 from jaxctrl.linalg.lyapunov import explain_divergence, impulse_response, lyapunov_with_error
+from jaxctrl.models.bilinear_system import BilinearSystem
 from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 
 _TRIALS = 6
@@ -66,9 +68,28 @@ def controllability_gramian(system: LinearSystem, *, steps: int | None = None) -
 
 
 @settled
-def observability_gramian(system: LinearSystem, *, steps: int | None = None) -> Square:
-    """`sum_k A'^k C' C A^k`, over `steps` terms or all of them. It fails as the other does."""
+def observability_gramian(
+    system: LinearSystem | BilinearSystem, *, steps: int | None = None, inputs: Any = None
+) -> Square:
+    """`sum_k A'^k C' C A^k`, over `steps` terms or all of them. It fails as the other does.
+
+    For a `BilinearSystem` pass `inputs` instead. Term k then has the C of input k.
+    """
+    if isinstance(system, BilinearSystem) and steps is None:
+        return _sum_along(system.A, system.along(inputs).C)
+    if inputs is not None or isinstance(system, BilinearSystem):
+        raise InputError("Pass inputs for a BilinearSystem, and steps for a LinearSystem.")
     return _gramian(as_time_invariant(system).A.T, system.C.T, steps)
+
+
+@compiled
+def _sum_along(A: Square, sensors: Float[Array, "T p n"]) -> Square:
+    def earlier(total: Square, C: Array) -> tuple[Square, None]:
+        return A.T @ total @ A + C.T @ C, None
+
+    return symmetric(
+        jax.lax.scan(earlier, jnp.zeros_like(A, sensors.dtype), sensors, reverse=True)[0]
+    )
 
 
 def _gramian(A: Square, B: Array, steps: Any) -> Square:

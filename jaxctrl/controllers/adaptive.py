@@ -13,9 +13,10 @@ from jaxctrl.base.errors import InputError
 from jaxctrl.base.numerics import inverse_root, times
 from jaxctrl.base.tracing import in_any_run
 from jaxctrl.controllers.linear import StateFeedback
-from jaxctrl.controllers.quadratic import check_design, is_quadratic, optimal_model, steady_tracking
+from jaxctrl.controllers.lqr import as_quadratic
+from jaxctrl.controllers.quadratic import check_design, optimal_model, steady_tracking
 from jaxctrl.core.controller import Feedback
-from jaxctrl.core.cost import Cost, as_cost
+from jaxctrl.core.cost import Cost
 from jaxctrl.core.system import Action, State, Time
 from jaxctrl.identification.recursive import RecursiveDynamics, solved
 from jaxctrl.linalg.dense import diagonal
@@ -68,10 +69,8 @@ class AdaptiveLQR(StateFeedback):
     exploration: Float[Array, "*m"]
 
     def __init__(self, K: Any, cost: Any, key: PRNGKeyArray, *, exploration: Any = 1.0):
-        self.K, self.cost, self.key = as_array(K, "K", ("m", "n")), as_cost(cost), as_key(key)
+        self.K, self.cost, self.key = as_array(K, "K", ("m", "n")), as_quadratic(cost), as_key(key)
         m, n = self.K.shape
-        if not is_quadratic(self.cost):
-            raise InputError("AdaptiveLQR needs a QuadraticCost.")
         if self.cost.steps is not None:
             raise InputError("AdaptiveLQR needs a cost that does not vary in time.")
         check_design(LinearSystem(np.zeros((n, n)), np.zeros((n, m))), self.cost)

@@ -13,6 +13,7 @@ from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.quadratic import (
     NO_BEST_ACTION,
     QuadraticModel,
+    Schedule,
     backward_pass,
     check_design,
     is_quadratic,
@@ -36,18 +37,28 @@ def lqr(system: LinearSystem, cost: Any, *, steps: int | None = None) -> LinearC
         StabilityError: the plant cannot be stabilised. Under a transformation K is NaN instead.
         PrecisionError: rounding in this dtype could spoil the third digit of the cost to go.
     """
-    system, cost = as_linear_system(system), as_cost(cost)
-    if not is_quadratic(cost):
-        raise InputError("lqr needs a QuadraticCost. GPC takes any convex cost.")
-    steps = None if steps is None else as_count(steps, "steps", least=1)
+    system, cost = as_linear_system(system), as_quadratic(cost)
+    if steps is not None:
+        schedule = finite_horizon(system, cost, as_count(steps, "steps", least=1))
+        return LinearController(schedule.K, schedule.offsets if cost.has_target else None)
+    check_covers(None, {"system": system.steps, "cost": cost.steps})
+    model = quadratic_model(system, cost, tolerance=TOLERANCE)
+    return LinearController(model.K, _offset(system, cost, model) if cost.has_target else None)
+
+
+def as_quadratic(cost: Any) -> Cost:
+    """Refuse any other kind of cost."""
+    if not is_quadratic(cost := as_cost(cost)):
+        raise InputError("This design needs a QuadraticCost. GPC takes any convex cost.")
+    return cost
+
+
+def finite_horizon(system: LinearSystem, cost: Cost, steps: int) -> Schedule:
+    """LQR's schedule for a quadratic cost."""
     check_covers(steps, {"system": system.steps, "cost": cost.steps})
-    if steps is None:
-        model = quadratic_model(system, cost, tolerance=TOLERANCE)
-        return LinearController(model.K, _offset(system, cost, model) if cost.has_target else None)
     check_design(system, cost)
-    K, offsets, found = _schedule(system, cost, steps)
     error = InputError(f"{NO_BEST_ACTION} Or the cost overflowed on a mode that no input reaches.")
-    return LinearController(*checked((K, offsets if cost.has_target else None), found, error))
+    return checked(*_schedule(system, cost, steps), error)
 
 
 @compiled
@@ -56,7 +67,7 @@ def _offset(system: LinearSystem, cost: Cost, model: QuadraticModel) -> Array:
 
 
 @compiled
-def _schedule(system: LinearSystem, cost: Cost, steps: int) -> tuple[Array, Array, Array]:
+def _schedule(system: LinearSystem, cost: Cost, steps: int) -> tuple[Schedule, Array]:
     system, cost = cast((system, cost), dtype := float_dtype(system))
     slope, origin = jax.grad(cost.at_end), (jnp.zeros(system.state_dim, dtype), jnp.int32(steps))
     return backward_pass(system, cost, steps, jax.jacfwd(slope)(*origin) / 2, slope(*origin))

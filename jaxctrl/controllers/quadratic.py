@@ -1,6 +1,6 @@
 """Linear-quadratic design on checked arrays, which LQR and the online controllers build on."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -132,10 +132,19 @@ def steady_tracking(
     return offset[:, 0], solve(leak, B @ offset)[:, 0], slope[:, 0]
 
 
+class Schedule(NamedTuple):
+    """The best `u = -K x + offset` at each step, the cost to go after it, and `R + B'PB`."""
+
+    K: Float[Array, "T m n"]
+    offsets: Float[Array, "T m"]
+    P: Float[Array, "T n n"]
+    curvatures: Float[Array, "T m m"]
+
+
 def backward_pass(
     system: LinearSystem, cost: Cost, steps: int, P: Square, slope: State
-) -> tuple[Float[Array, "T m n"], Float[Array, "T m"], Array]:
-    """The best gains and offsets if the last state costs `x'Px + slope'x`, and if they exist."""
+) -> tuple[Schedule, Array]:
+    """The schedule if the last state costs `x'Px + slope'x`, and whether there is a best one."""
 
     def step(to_go: tuple[Square, State], matrices: tuple, t: Time) -> tuple[tuple, tuple]:
         (P, slope), (A, B), weights = to_go, matrices, cost.quadratic_weights(t)
@@ -144,8 +153,9 @@ def backward_pass(
         K, curvature = problem.gain(P), problem.curvature(P)
         offset = -solve(curvature, (r + times(B.T, slope))[:, None])[:, 0] / 2
         slope = q - times(K.T, r) + times(problem.closed(K).T, slope)
-        return (problem.step(P, K), slope), (K, offset, is_definite(curvature))
+        now = Schedule(K, offset, P, symmetric(curvature))
+        return (problem.step(P, K), slope), (now, is_definite(curvature))
 
     matrices, time = (system.A, system.B), jnp.arange(steps, dtype=jnp.int32)
-    _, (K, offsets, definite) = scan_schedule(step, (P, slope), matrices, time, steps, reverse=True)
-    return K, offsets, definite.all()
+    _, (schedule, definite) = scan_schedule(step, (P, slope), matrices, time, steps, reverse=True)
+    return schedule, definite.all()

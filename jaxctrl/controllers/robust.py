@@ -85,6 +85,6 @@ def _solve(A: Any, B: Any, weights: Any, nominal: Any, radii: Any) -> np.ndarray
             return -unit @ np.linalg.solve(np.asarray(X.value), np.asarray(Z.value).T).T
     raise InfeasibleError(
         f"No gain can be certified for every plant within {radii[0]:.3g} of A and {radii[1]:.3g} "
-        f"of B (the solver's status is {problem.status or 'failed'}). Collect more data to shrink the radii, "
-        "or use lqr, which has no guarantee."
+        f"of B (the solver's status is {problem.status or 'failed'}). Collect more data to "
+        "shrink the radii, or use lqr, which has no guarantee."
     )

@@ -17,8 +17,11 @@ from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, settle
 from jaxctrl.core.system import State
 from jaxctrl.estimation.covariances import Covariances, Model, Report, covariances
 from jaxctrl.estimation.step import log_density
+from jaxctrl.models.bilinear_system import BilinearSystem
 from jaxctrl.models.linear_system import LinearSystem, as_linear_system
 from jaxctrl.models.noise import GaussianNoise, as_noise
+
+Plant = LinearSystem | BilinearSystem
 
 
 class Estimates(eqx.Module):
@@ -30,7 +33,7 @@ class Estimates(eqx.Module):
 
 
 def kalman_filter(
-    system: LinearSystem, noise: GaussianNoise, outputs: Any, inputs: Any = None
+    system: Plant, noise: GaussianNoise, outputs: Any, inputs: Any = None
 ) -> Estimates:
     """Estimate each `x_t` from `y_0 .. y_t`.
 
@@ -39,7 +42,7 @@ def kalman_filter(
     Covariances stay positive in float32, and derivatives are exact, at singular noise too.
 
     Args:
-        system: its matrices may vary in time.
+        system: its matrices may vary in time. A `BilinearSystem` needs the inputs.
         noise: the covariances of w and v, and the prior on `x_0`.
         outputs: a (T, p) array. NaN marks a missing value, channel by channel.
         inputs: a (T, m) array; by default zero.
@@ -51,7 +54,7 @@ def kalman_filter(
 
 
 def kalman_predictor(
-    system: LinearSystem, noise: GaussianNoise, outputs: Any, inputs: Any = None
+    system: Plant, noise: GaussianNoise, outputs: Any, inputs: Any = None
 ) -> Estimates:
     """Estimate each `x_t` from `y_0 .. y_{t-1}`. The arguments are those of `kalman_filter`.
 
@@ -61,7 +64,7 @@ def kalman_predictor(
 
 
 def kalman_smoother(
-    system: LinearSystem, noise: GaussianNoise, outputs: Any, inputs: Any = None
+    system: Plant, noise: GaussianNoise, outputs: Any, inputs: Any = None
 ) -> Estimates:
     """Estimate each `x_t` from the whole record. The arguments are those of `kalman_filter`."""
     return _estimates(system, noise, outputs, inputs, "smoothed")
@@ -69,8 +72,10 @@ def kalman_smoother(
 
 @settled
 def _estimates(
-    system: LinearSystem, noise: GaussianNoise, outputs: Any, inputs: Any, report: Report
+    system: Plant, noise: GaussianNoise, outputs: Any, inputs: Any, report: Report
 ) -> Estimates:
+    if isinstance(system, BilinearSystem):
+        system = system.along(inputs)
     system, noise = as_linear_system(system), as_noise(noise)
     outputs = as_series(outputs, "outputs", system.observation_dim, allow="nan")
     if inputs is not None:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxctrl.base.checks import as_array
+from jaxctrl.base.checks import as_array, as_series
+from jaxctrl.base.errors import InputError
 from jaxctrl.base.numerics import times
 from jaxctrl.base.tracing import cast, float_dtype, settled
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
@@ -51,12 +53,35 @@ class BilinearSystem(System):
         """The output matrix under this action."""
         return self.C0 + jnp.sum(u[:, None, None] * self.Cu, axis=0)
 
+    def along(self, inputs: Any) -> LinearSystem:
+        """The time-varying linear plant that it is under these inputs."""
+        if inputs is None:
+            raise InputError(
+                "What a BilinearSystem's outputs show depends on its inputs: pass them."
+            )
+        sensors = jax.vmap(self.sensor)(as_series(inputs, "inputs", self.action_dim))
+        return LinearSystem(self.A, self.B, sensors)
+
+    def predict(self, x: State, u: Action) -> State:
+        """The next state without disturbance."""
+        return times(self.A, x) + times(self.B, u)
+
     def step(self, x: State, u: Action, w: State, t: Time) -> State:
-        return times(self.A, x) + times(self.B, u) + w
+        return self.predict(x, u) + w
 
     def observe(self, x: State, u: Action | None, t: Time) -> Observation:
         assert u is not None
         return times(self.sensor(u), x)
+
+
+def as_bilinear_system(plant: Any) -> BilinearSystem:
+    """Refuse any other kind of model."""
+    if not isinstance(plant, BilinearSystem):
+        raise InputError(
+            f"plant must be a BilinearSystem, but is a {type(plant).__name__}. For a linear plant, "
+            "use lqg."
+        )
+    return plant
 
 
 @settled

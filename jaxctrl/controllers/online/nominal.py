@@ -43,7 +43,7 @@ def nominal_run(system: LinearSystem, cost: Cost) -> Nominal | None:
     nominal = Nominal(start, offset - model.K @ start)
     if (steps := stand_in.steps) is not None:
         *_, slope = steady_tracking(system, stand_in, model, jnp.int32(steps))
-        gains, offsets, _ = backward_pass(system, stand_in, steps, model.P, slope)
+        (gains, offsets, _, _), _ = backward_pass(system, stand_in, steps, model.P, slope)
 
         def follow(x: State, law: tuple[Gain, Action]) -> tuple[State, Nominal]:
             u = law[1] - times(law[0], x)
