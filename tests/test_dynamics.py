@@ -116,6 +116,13 @@ def test_a_robust_gain_stabilises_the_whole_ball_and_is_lqr_without_it():
     assert_allclose(jc.robust_lqr(*in_other_units, (0.1, 0.2e-4)).K * 1e-4, K, atol=1e-3)
 
 
+def test_a_robust_gain_is_accurate_with_states_in_mixed_units():
+    units = np.array([1, 1e3, 1])
+    scaled = A * units[:, None] / units, np.diag(units), np.diag(units**-2)
+    K = jc.robust_lqr(jc.LinearSystem(*scaled[:2]), jc.QuadraticCost(scaled[2], B), (0, 0)).K
+    assert_allclose(np.array(K) * units, lqr_gain(A, B), atol=0.01)
+
+
 def test_a_robust_gain_holds_a_reference_and_infeasibility_is_plain():
     plant, cost = jc.LinearSystem(np.eye(3), B), jc.QuadraticCost(B, B, reference=[1, 2, 3])
     gain = jc.robust_lqr(plant, cost, (0.3, 0.3))

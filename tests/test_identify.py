@@ -91,6 +91,19 @@ def test_a_record_that_grows_gets_an_unstable_model():
     assert_allclose(spectral_radius(system.A), 1.01, atol=1e-3)
 
 
+def test_a_mode_on_or_just_beyond_the_unit_circle_is_still_simulated():
+    double = np.array([[1, 0.01, 0], [0, 1, 0], [0, 0, 0.5]])
+    for plant in double, with_pole(1.002), with_pole(1.005):
+        for seed in range(4):
+            y = outputs(u := noise(T, 2, seed), plant, seed=seed)
+            assert (jc.identify(u, y, 3).score(u, y) > 97).all()
+
+
+def test_late_steps_excite_the_plant():
+    u = 1.0 * (np.arange(T)[:, None] >= [40, T - 40])
+    assert miss(jc.identify(u, outputs(u, sensor=1e-3), 3).system) < 0.01
+
+
 def test_a_plant_outside_the_model_class_gets_the_least_simulation_error():
     wide = stable_plant(8, 2, 2, radius=0.97)
     y = states_under(*wide[:2], U)[:-1] @ wide[2].T + 0.01 * noise(T)
@@ -159,6 +172,8 @@ def test_pandas_gives_names_and_the_sample_time():
         model.predict(y)
     with pytest.raises(jc.InputError, match="even steps"):
         jc.identify(u.drop(index[9]), y.drop(index[9]), 3)
+    with pytest.raises(jc.InputError, match="sample time"):
+        model.predict(u[::2])
     with pytest.raises(jc.InputError, match="different indexes"):
         jc.identify(u[1:], y[:-1], 3)
 
@@ -180,6 +195,10 @@ SINE = np.sin(np.float32(0.3) * np.arange(T, dtype=np.float32))
         (np.c_[U[:, 0], SINE], outputs(), 3, "Input 1 does not excite"),
         (np.c_[U[:, 0], SINE], outputs(), None, "Input 1 does not excite"),
         (U[:, [0, 0]] * [1, 2], outputs(), 3, "combination"),
+        (np.c_[U[:, 0], np.roll(U[:, 0], 1)], outputs(), 3, "perhaps delayed"),
+        (U[:60, None] + 0 * U[:10], outputs().reshape(60, 10, 2), 3, "does not excite"),
+        (U, np.where(np.arange(T)[:, None] < 5, outputs(), np.nan), 3, "not missing"),
+        (list(U.reshape(-1, 10)), list(U.reshape(-1, 10)), 3, "could be 120 experiments"),
         (U, outputs(sensor=0), 4, "cannot support order 4: 3 states"),
     ],
 )

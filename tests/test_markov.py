@@ -74,6 +74,14 @@ def test_error_bars_cover_the_truth_and_a_bad_record_fails_alone():
     assert_allclose(found.markov[5], by_lstsq(u[5], y[5])[0], atol=1e-5)
 
 
+def test_experiments_of_one_output_may_be_rows_or_lists():
+    u = U.reshape(25, 20, 2)
+    y = bilinear(u)
+    forms = [(u, y[..., None]), (u, y), (list(u), list(y))]
+    first, *others = (jc.identify_bilinear(*form, 2, L).markov for form in forms)
+    assert_allclose(others, [first, first])
+
+
 def test_the_general_model_from_several_experiments():
     nilpotent, sensors = np.eye(3, k=1), noise(6, 3).reshape(3, 2, 3)
     pieces = np.split(U, [150])
@@ -133,6 +141,7 @@ SINE = np.sin(np.float32(0.3) * np.arange(T, dtype=np.float32))
         (U, bilinear(U), 7, "history of at least 8"),
         (U, bilinear(U, 0 * A, 0, 0), 3, "cannot support order 3"),
         (U, bilinear(U, 1.02 / 0.6 * A), 2, "grow without bound"),
+        (U, np.where(np.arange(T) < 370, bilinear(U, 1.03 / 0.6 * A), np.nan), 2, "grow"),
         (U, bilinear(U, 1.5 / 0.6 * A), 2, "grow without bound"),
         (U, np.where(np.arange(T) > 400, np.inf, bilinear(U)), 2, "grow without bound"),
     ],
@@ -147,6 +156,10 @@ def test_linear_outputs_through_ho_kalman():
     y = states_under(A, B, U)[:-1] @ C.T + U @ D.T
     found = jc.identify_markov(U, y, 24)
     assert_allclose(found.markov, [D, *impulse_response(A, B, C, 24)], atol=1e-4)
+    burst = U * (np.arange(T) < 120)[:, None]
+    assert np.isfinite(
+        jc.identify_markov(burst, states_under(A, B, burst)[:-1] @ C.T, 24).markov
+    ).all()
     system = jc.ho_kalman(found.markov, 3)
     assert_allclose(np.sort(np.linalg.eigvals(system.A)), np.linalg.eigvalsh(A), atol=1e-4)
     assert jc.system_distance(system, jc.LinearSystem(A, B, C, D)) < 1e-3

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxctrl.base.checks import as_count
-from jaxctrl.base.errors import InputError, StabilityError, checked
+from jaxctrl.base.errors import InputError, StabilityError, checked, is_traced
 from jaxctrl.base.numerics import inverse_root
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.core.cost import Scalar
@@ -40,6 +40,8 @@ def system_distance(
     )
     if a.D.shape != b.D.shape:
         raise InputError(f"The plants have {a.D.shape} and {b.D.shape} (outputs, inputs).")
+    if not is_traced((a.dt, b.dt)) and a.dt and b.dt and abs(a.dt / b.dt - 1) > 0.01:
+        raise InputError(f"The plants have the sample times {a.dt:g} and {b.dt:g}.")
     distance = _distance(a, b, None if steps is None else as_count(steps, "steps", least=1))
     error = StabilityError("A plant is unstable, so the distance is not finite. Pass a few steps.")
     return checked(distance, jnp.isfinite(distance), error)

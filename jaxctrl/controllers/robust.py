@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxctrl.base.checks import as_positive
@@ -12,6 +13,7 @@ from jaxctrl.base.tracing import settled
 from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.lqr import lqr
 from jaxctrl.core.cost import as_cost
+from jaxctrl.linalg.lyapunov import solve_lyapunov
 from jaxctrl.models.linear_system import LinearSystem
 
 # The bound on the loop's gain from the model's error back to itself. Any value below one is safe.
@@ -54,35 +56,41 @@ def robust_lqr(system: LinearSystem, cost: Any, radii: Any) -> LinearController:
 def _solve(A: Any, B: Any, weights: Any, nominal: Any, radii: Any) -> np.ndarray:
     import cvxpy as cp
 
-    # The solver's tolerances are absolute, so the inputs and the cost are put in units near one.
-    (n, m), identity = B.shape, np.eye(len(A))
-    reach = np.linalg.norm(B, axis=0)
-    unit = np.diag(1 / np.where(reach > 0, reach, 1))
-    both = np.block([[identity, np.zeros((n, m))], [np.zeros((m, n)), unit]])
-    size = np.trace(np.vstack([identity, -nominal]).T @ weights @ np.vstack([identity, -nominal]))
-    weights = both @ weights @ both / (size or 1)
+    # The solver's tolerances are absolute, so it works in units of what LQR's loop does.
+    n, m = B.shape
+    with jax.enable_x64():
+        spread = np.asarray(solve_lyapunov(A - B @ nominal, np.eye(n)))
+    x_unit, reach = (
+        np.sqrt(np.diag(spread)),
+        np.linalg.norm(B / np.sqrt(np.diag(spread))[:, None], axis=0),
+    )
+    u_unit = 1 / np.where(reach > 0, reach, 1)
+    units = np.concatenate([x_unit, u_unit])
+    usual = np.vstack([np.eye(n), -nominal])
+    weights = weights * np.outer(units, units) / (np.sum(weights * (usual @ spread @ usual.T)) or 1)
 
     X, Z, share = cp.Variable((n, n), symmetric=True), cp.Variable((m, n)), cp.Variable()
-    moments = cp.Variable((n + m, n + m), symmetric=True)
-    response, moved = cp.vstack([X, Z]), A @ X + B @ unit @ Z
-    leak = cp.vstack([radii[0] * X, radii[1] * unit @ Z])
+    moments, response = cp.Variable((n + m, n + m), symmetric=True), cp.vstack([X, Z])
+    moved = np.hstack([A, B]) * units / x_unit[:, None] @ response
+    leak = np.diag(np.repeat(radii, [n, m]) * units) @ response
     shares = cp.diag(cp.hstack([share * np.ones(n), (1 - share) * np.ones(m)]))
 
     def certificate(noise: float, gain: float) -> Any:
         zero = np.zeros((n, n + m))
-        top, middle = [X - noise * identity, moved, zero], [moved.T, X, leak.T]
+        top, middle = [X - np.diag(noise / x_unit**2), moved, zero], [moved.T, X, leak.T]
         return cp.bmat([top, middle, [zero.T, leak, gain**2 * shares]])
 
     bounded = cp.bmat([[X, response.T], [response, moments]])
     constraints = [bounded >> 0, certificate(1, _LOOP_GAIN) >> 0]
     problem = cp.Problem(cp.Minimize(cp.trace(weights @ moments)), constraints)
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(cp.SolverError):
-        problem.solve(solver=cp.CLARABEL)
+        problem.solve(solver=cp.CLARABEL, tol_gap_abs=1e-12, tol_gap_rel=1e-12, tol_feas=1e-12)
     if (proof := certificate(0, 1).value) is not None:
         # Whatever the solver's accuracy, a gain is returned only if it has a certificate.
         scale = 1 / np.sqrt(np.maximum(np.diag(proof), np.finfo(float).eps))
         if np.linalg.eigvalsh(scale[:, None] * proof * scale)[0] >= 0:
-            return -unit @ np.linalg.solve(np.asarray(X.value), np.asarray(Z.value).T).T
+            gain = np.linalg.solve(np.asarray(X.value), np.asarray(Z.value).T).T
+            return -u_unit[:, None] * gain / x_unit
     raise InfeasibleError(
         f"No gain can be certified for every plant within {radii[0]:.3g} of A and {radii[1]:.3g} "
         f"of B (the solver's status is {problem.status or 'failed'}). Collect more data to "

@@ -1,6 +1,7 @@
 """What a record can and cannot tell, before any model is fitted."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxctrl.base.numerics import ratio
 from jaxctrl.base.tracing import precise
-from jaxctrl.identification.layout import spread_out
+from jaxctrl.identification.layout import Layout, spread_out
+from jaxctrl.identification.subspace import hankel_triangle, triangle
 from jaxctrl.linalg.dense import singular_values
 
 # A component of the input this much weaker than the strongest is taken for its rounding.
@@ -18,25 +20,48 @@ _MOST_ROWS = 2**13
 _GROWTH = 20
 
 
-@functools.partial(jax.jit, static_argnames="most")
-@precise
-def richness(inputs: Float[Array, "T m"], most: int) -> tuple[Int[Array, " m"], Bool[Array, ""]]:
+def richness(layout: Layout, inputs: Any, most: int) -> tuple[Int[Array, " m"], Bool[Array, ""]]:
     """Each input's order of excitation, exact up to `most`, and whether they are independent.
 
     The order is the rank of the input's shifted copies: two for each sinusoid. Some shifts are
     long, as the near copies of a smooth input are alike however rich it is.
     """
-    reach = len(inputs) // 2
-    far = np.geomspace(1, reach, 2 * most).round().astype(int)
-    shifts = np.union1d(np.arange(min(most, reach)), far)
-    rows = np.append(0, spread_out(len(inputs) - reach, _MOST_ROWS))
+    lengths = np.sort(layout.lengths)
+    lengths = lengths[lengths >= min(lengths[-1], 2 * most)]
+    typical = lengths[(len(lengths) - 1) // 2]
+    reach = (
+        typical // 2
+        if layout.count(typical) < 4 * most
+        else max(typical // 2, min(typical - 1, most))
+    )
+    near = np.arange(min(most, reach) + 1)
+    far = np.concatenate([np.geomspace(1, reach, most), np.linspace(0, reach, most)])
+    shifts = np.unique(np.concatenate([near, reach - near, far.astype(int)]))
+    depth = int(min(5, typical))
+    rows = (layout.windows(x, _MOST_ROWS, padded=False) for x in (reach + 1, depth))
+    return _richness(inputs, shifts, *rows, depth)
 
-    def rank(columns: Array) -> Array:
-        values = singular_values(columns - columns.mean(axis=0, keepdims=True))
+
+@functools.partial(jax.jit, static_argnames="depth")
+@precise
+def _richness(inputs: Array, shifts: Array, long: Array, short: Array, depth: int) -> tuple:
+    def rank(channel: Array) -> Array:
+        copies = channel[long[:, None] + shifts[None]]
+        values = singular_values(copies - copies.mean(axis=0, keepdims=True))
         return jnp.sum(values > _FAINT * values[0])
 
-    orders = jax.lax.map(lambda channel: rank(channel[jnp.add.outer(rows, shifts)]), inputs.T)
-    return orders, rank(inputs) == inputs.shape[1]
+    m = inputs.shape[1]
+    if m == 1:
+        return rank(inputs[:, 0])[None], jnp.bool_(True)
+    R = hankel_triangle(inputs, short, jnp.ones(len(short), inputs.dtype), depth)
+
+    def own_share(channel: Array) -> Array:
+        """What the other inputs, a few steps either way, leave unexplained."""
+        others = R[:, 1:].reshape(len(R), depth, m)[..., (channel + jnp.arange(1, m)) % m]
+        own = R[:, 1 + depth // 2 * m + channel]
+        return triangle(jnp.column_stack([R[:, 0], others.reshape(len(R), -1), own]))[-1, -1]
+
+    return jax.lax.map(rank, inputs.T), (jax.lax.map(own_share, jnp.arange(m)) > _FAINT).all()
 
 
 def quarters(ages: np.ndarray) -> Int[np.ndarray, " T"]:
@@ -60,10 +85,13 @@ def grows(
         means = ratio(members @ jnp.where(seen, values, 0), counts)
         return members @ jnp.where(seen, values - members.T @ means, 0) ** 2 / counts
 
-    swing, drive = variances(outputs), variances(inputs).sum(axis=1, keepdims=True)
-    rise = ratio(swing, drive**degree, otherwise=jnp.inf)
-    steady = (rise[1:] >= rise[:-1]).all(axis=0)
-    return jnp.any(steady & (rise[-1] > _GROWTH**2 * rise[0]))
+    # A plant remembers earlier inputs. A quarter before any input, or with no outputs, has no say.
+    drive = jax.lax.cummax(variances(inputs).sum(axis=1, keepdims=True))
+    rise = ratio(variances(outputs), drive**degree, otherwise=jnp.nan)
+    known = ~jnp.isnan(rise)
+    highest = jax.lax.cummax(jnp.where(known, rise, 0))
+    first = jnp.take_along_axis(rise, known.argmax(axis=0)[None], axis=0)[0]
+    return jnp.any(~(rise < highest).any(axis=0) & (highest[-1] > _GROWTH**2 * first))
 
 
 def peak(values: Array, axis: int | None = None) -> Array:

@@ -14,7 +14,7 @@ from jaxctrl.base.numerics import symmetric, times
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.core.system import State
 from jaxctrl.identification.diagnostics import peak
-from jaxctrl.identification.records import check_lengths, read_signal, sample_time, working_dtype
+from jaxctrl.identification.records import check_lengths, read_signal, working_dtype
 from jaxctrl.linalg.covariance import covariance_root
 from jaxctrl.linalg.dense import singular_values
 from jaxctrl.linalg.least_squares import Block, Regression, regress
@@ -99,7 +99,8 @@ def error_radii(
 
 
 def _read(inputs: Any, states: Any) -> tuple[_Transitions, float | None]:
-    u, x = read_signal(inputs, "inputs"), read_signal(states, "states")
+    u = read_signal(inputs, "inputs")
+    x = read_signal(states, "states", several=len(u.lengths) > 1)
     check_lengths(u, x, "states", extra=1)
     if len(u.values) < u.width + x.width:
         raise InputError(
@@ -109,7 +110,7 @@ def _read(inputs: Any, states: Any) -> tuple[_Transitions, float | None]:
     dtype, later = working_dtype(u, x), np.flatnonzero(x.ages)
     values = x.values.astype(dtype)
     data = _Transitions(values[later - 1], u.values.astype(dtype), values[later], u.ages == 0)
-    return data, sample_time(u, x)
+    return data, x.dt or u.dt
 
 
 def _regress(regressors: Array, targets: Array) -> Regression:

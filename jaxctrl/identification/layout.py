@@ -40,8 +40,11 @@ class Units(NamedTuple):
     def standard(self, values: Any) -> Any:
         return (values - self.mean[None]) / self.scale[None]
 
-    def restored(self, point: Array) -> Any:
-        return self.mean + self.scale * (point if is_traced(point) else np.asarray(point))
+    def restored(self, point: Array, dtype: np.dtype) -> Any:
+        """In the data's units. A known point stays on the host, where float64 always works."""
+        if is_traced(point):
+            return self.mean + self.scale * point
+        return (self.mean + self.scale * np.asarray(point)).astype(dtype)
 
 
 class Blocks(NamedTuple):
@@ -86,9 +89,10 @@ class Layout:
         """How many windows of this many steps lie within an experiment."""
         return int(np.maximum(self.lengths - depth + 1, 0).sum())
 
-    def windows(self, depth: int, most: int) -> Int[np.ndarray, " windows"]:
-        """The first rows of those windows, or of `most` of them."""
-        starts = np.flatnonzero(self.remaining >= depth).astype(np.int32)
+    def windows(self, depth: int, most: int, padded: bool = True) -> Int[np.ndarray, " windows"]:
+        """The first rows of those windows, or of `most` of them, in the blocks or the record."""
+        remaining = self.remaining if padded else self.remaining[self.remaining > 0]
+        starts = np.flatnonzero(remaining >= depth).astype(np.int32)
         return starts[spread_out(len(starts), most)]
 
 

@@ -24,9 +24,15 @@ from jaxctrl.identification.diagnostics import grows, quarters
 from jaxctrl.identification.layout import Blocks, Layout, Units
 from jaxctrl.identification.model import IdentifiedModel
 from jaxctrl.identification.noise_model import noise_covariances
-from jaxctrl.identification.order import allowed_orders, check_length, chosen_order, is_supported
+from jaxctrl.identification.order import (
+    allowed_orders,
+    check_length,
+    chosen_order,
+    enough_outputs,
+    is_supported,
+)
 from jaxctrl.identification.predictor import Fit, trace
-from jaxctrl.identification.records import read_pair, sample_time, working_dtype
+from jaxctrl.identification.records import read_pair, working_dtype
 from jaxctrl.identification.refinement import error_covariance
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.noise import GaussianNoise
@@ -50,7 +56,7 @@ def identify(
     """Fit a linear model, with its offsets, initial states and noise, to a logged record.
 
     Subspace estimates are refined by Gauss-Newton steps through the simulation. The model is
-    stable unless the record itself grows without bound or `closed_loop` is set. With `order` it
+    stable unless the record itself grows or `closed_loop` is set. With `order` it
     runs under `jit` and `vmap`. It has no derivative.
 
     Args:
@@ -67,7 +73,6 @@ def identify(
             Under a transformation, what depends on its values gives a model of NaN instead.
     """
     u, y = read_pair(inputs, outputs)
-    step = sample_time(u, y)
     if order is not None:
         order = as_count(order, "order", least=1)
     elif is_traced((u, y)):
@@ -82,6 +87,7 @@ def identify(
     inputs, outputs = (
         x.standard(raw.values).astype(dtype) for x, raw in zip(units, (u, y), strict=True)
     )
+    inputs = enough_outputs(inputs, outputs, order or 1)
     inputs, allowed = allowed_orders(layout, inputs, y.width, order)
     blocks = layout.blocks(inputs, outputs, dtype)
     feedthrough = bool(feedthrough) and not closed_loop
@@ -98,8 +104,11 @@ def identify(
     matrices, covariances, finite = _in_data_units(fit, blocks, *scales)
     error = DivergenceError("The fit overflowed. Look for outliers, or lower the order.")
     (A, B, C, D), covariances, fit = checked((matrices, covariances, fit), finite, error)
-    offsets = units[0].restored(fit.model.input_offset), units[1].restored(fit.model.output_offset)
-    system = LinearSystem(A, B, C, D if feedthrough else None, step if dt is None else dt)
+    offsets = (
+        units[0].restored(fit.model.input_offset, u.values.dtype),
+        units[1].restored(fit.model.output_offset, y.values.dtype),
+    )
+    system = LinearSystem(A, B, C, D if feedthrough else None, (y.dt or u.dt) if dt is None else dt)
     noise = GaussianNoise(*covariances)
     return IdentifiedModel(system, noise, *offsets, fit.initial_states, strengths, u.names, y.names)
 
@@ -118,6 +127,8 @@ def _attempt(
     horizons = subspace.horizons(layout, allowed, m, p)
     analyses = [subspace.analyse(blocks, guesses, layout, horizon) for horizon in horizons]
     order, strengths = chosen_order([x.variates.strengths for x in analyses], allowed)
+    if allowed[0] < order == len(strengths):  # these horizons cannot show a higher one
+        return _attempt(blocks, layout, range(order, allowed.stop), feedthrough, guesses)
     if order + 1 > horizons[0] and len(allowed) > 1:  # the short horizon is too short for it
         chosen = _attempt(blocks, layout, range(order, order + 1), feedthrough, guesses)
         return chosen._replace(strengths=strengths)

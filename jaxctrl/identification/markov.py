@@ -11,7 +11,7 @@ from jaxctrl.base.checks import as_count
 from jaxctrl.base.errors import InputError, StabilityError, checked, is_traced, nan_unless
 from jaxctrl.base.tracing import compiled, differentiable, in_turn_on_cpu, settled
 from jaxctrl.identification.diagnostics import grows, peak, quarters
-from jaxctrl.identification.records import Signal, read_pair, sample_time, working_dtype
+from jaxctrl.identification.records import Signal, read_pair, working_dtype
 from jaxctrl.linalg.least_squares import Block, least_norm, least_singular_value, regress
 
 # What multiplies the past inputs: one, each present input, or both.
@@ -71,7 +71,6 @@ def lagged_regression(
     u: Signal, y: Signal, history: int, factors: Factors, underdetermined: bool
 ) -> tuple[Float[Array, "lags factors p m"], Float[Array, "lags factors p m"], Array]:
     """The parameters, their standard errors, and the root of the design."""
-    sample_time(u, y)
     ages, dtype = u.ages, working_dtype(u, y)
     usable = ages >= history
     if not is_traced(y):

@@ -3,19 +3,16 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_array
-from jaxctrl.base.errors import InputError, checked
-from jaxctrl.base.numerics import inverse_root
+from jaxctrl.base.errors import DivergenceError, InputError, checked, is_traced
 from jaxctrl.base.tracing import compiled, settled
-from jaxctrl.identification.layout import Blocks, Layout
-from jaxctrl.identification.predictor import Fit, Predictor, normal_equations, trace
+from jaxctrl.identification.layout import Blocks, Layout, Units
+from jaxctrl.identification.predictor import Fit, Predictor, restarted, trace
 from jaxctrl.identification.records import Names, Signal, read_pair, read_signal
-from jaxctrl.linalg.dense import cholesky, diagonal
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.noise import GaussianNoise
 
@@ -48,7 +45,7 @@ class IdentifiedModel(eqx.Module):
         return self.system.state_dim
 
     @settled
-    def predict(self, inputs: Any, x0: Any = None) -> Float[Array, "T p"]:
+    def predict(self, inputs: Any, x0: Any = None) -> Float[Any, "T p"]:
         """Simulate one experiment's outputs, from `x0` or from the steady state."""
         u = read_signal(inputs, "inputs", names=self.input_names)
         if len(u.lengths) > 1:
@@ -56,7 +53,11 @@ class IdentifiedModel(eqx.Module):
         n, p = self.order, self.system.observation_dim
         x0 = np.zeros(n) if x0 is None else as_array(x0, "x0", (n,))
         blocks = self._blocks(u, u._replace(values=np.full((len(u.values), p), np.nan)))
-        return _simulate(self.system, self.output_offset, x0, blocks, len(u.values))
+        deviations = _simulate(self.system, x0, blocks, len(u.values))
+        # On the host, a large offset keeps the digits that it came with.
+        return (
+            deviations if is_traced(deviations) else np.asarray(deviations)
+        ) + self.output_offset[None]
 
     @settled
     def initial_state(self, inputs: Any, outputs: Any) -> Float[Array, " n"]:
@@ -74,12 +75,14 @@ class IdentifiedModel(eqx.Module):
         experiment is simulated from its best initial state, and gaps are left out.
         """
         _, fits = self._compare(inputs, outputs)
-        error = InputError("An output is constant or all missing, or the simulation overflowed.")
+        error = DivergenceError("The simulation overflowed: the model is unstable.")
         return checked(fits, jnp.isfinite(fits), error)
 
     def _compare(self, inputs: Any, outputs: Any) -> tuple[Array, Array]:
         u, y = read_pair(inputs, outputs, (self.input_names, self.output_names))
-        return _compare(self.system, self._blocks(u, y), len(u.lengths))
+        blocks = self._blocks(u, y)
+        scale = Units.of(y, "outputs", "is constant or all missing, so it has no score.").scale
+        return _compare(self.system, blocks, scale.astype(self.system.A.dtype), len(u.lengths))
 
     def _blocks(self, u: Signal, y: Signal) -> Blocks:
         needed = self.system.action_dim, self.system.observation_dim
@@ -88,6 +91,8 @@ class IdentifiedModel(eqx.Module):
                 f"The model has {needed} (inputs, outputs), but the data have "
                 f"{(u.width, y.width)}. Time is the first axis."
             )
+        if not is_traced(dt := self.system.dt) and dt and u.dt and abs(u.dt / dt - 1) > 0.05:
+            raise InputError(f"The model's sample time is {dt:g}, but the data's is {u.dt:g} s.")
         centred = u.values - self.input_offset[None], y.values - self.output_offset[None]
         return Layout(u.lengths).blocks(*centred, self.system.A.dtype)
 
@@ -99,27 +104,15 @@ def _simulation(system: LinearSystem, initial_states: Array) -> Fit:
 
 
 @compiled
-def _simulate(system: LinearSystem, offset: Array, x0: Array, blocks: Blocks, steps: int) -> Array:
+def _simulate(system: LinearSystem, x0: Array, blocks: Blocks, steps: int) -> Array:
     predictions = trace(_simulation(system, x0[None]), blocks).predictions
-    return predictions.reshape(-1, len(offset))[:steps] + offset.astype(predictions.dtype)[None]
+    return predictions.reshape(-1, system.observation_dim)[:steps]
 
 
 @compiled
-def _compare(system: LinearSystem, blocks: Blocks, experiments: int) -> tuple[Array, Array]:
-    n, dtype = system.state_dim, system.A.dtype
-    deviations = jnp.std(blocks.outputs, axis=(0, 1), where=blocks.seen)
-    whitener = jnp.diag(jnp.nan_to_num(inverse_root(deviations**2)))
-    rest = _simulation(system, jnp.zeros((experiments, n)))
-
-    def best_start(rows: Array) -> Array:
-        unit = inverse_root(diagonal(rows[:, :n]))
-        ridge = 8 * n * jnp.finfo(dtype).eps * jnp.eye(n, dtype=dtype)
-        root = cholesky(unit[:, None] * rows[:, :n] * unit[None] + ridge)[1] * unit[None]
-        return -root @ rows[:, -1] @ root
-
-    normal = normal_equations(rest, blocks, trace(rest, blocks).states, whitener)
-    fit = rest._replace(initial_states=jax.vmap(best_start)(normal.own))
-    misfit = jnp.mean(
-        (trace(fit, blocks).errors / deviations[None, None]) ** 2, (0, 1), where=blocks.seen
-    )
-    return fit.initial_states, 100 * (1 - jnp.sqrt(misfit))
+def _compare(
+    system: LinearSystem, blocks: Blocks, deviations: Array, experiments: int
+) -> tuple[Array, Array]:
+    rest = _simulation(system, jnp.zeros((experiments, system.state_dim)))
+    fit, errors = restarted(rest, blocks, 1 / deviations)
+    return fit.initial_states, 100 * (1 - jnp.sqrt(jnp.mean(errors**2, (0, 1), where=blocks.seen)))

@@ -1,5 +1,6 @@
 """Which orders a record allows, and which it shows."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,19 @@ def check_length(layout: Layout, order: int, m: int, p: int) -> None:
         )
 
 
+def enough_outputs(inputs: Any, outputs: Any, order: int) -> Any:
+    """The inputs, if the outputs that are not missing outnumber what a model has to fit."""
+    m, p = inputs.shape[1], outputs.shape[1]
+    needed, total = m + 2, order * (m + 2 * p + 1) + p * (m + 2)
+    seen = (~(jnp if is_traced(outputs) else np).isnan(outputs)).sum(axis=0)
+    error = InputError(
+        f"Too few samples: order {order} needs {needed} values of each output that are not "
+        f"missing, and {total} in all. Record more or lower the order."
+    )
+    enough = (seen >= needed).all() & (seen.sum() >= total)
+    return checked(inputs, enough, error)
+
+
 def allowed_orders(layout: Layout, inputs: Any, p: int, order: int | None) -> tuple[Any, range]:
     """The inputs if they excite the plant, and the given order or all that the record allows."""
 
@@ -41,18 +55,18 @@ def allowed_orders(layout: Layout, inputs: Any, p: int, order: int | None) -> tu
         return max(3, order + -(-order // p))
 
     least = order or 1
-    ranks, independent = richness(inputs, needed(max(least, _HIGHEST_CHOSEN)))
+    ranks, independent = richness(layout, inputs, needed(max(least, _HIGHEST_CHOSEN)))
     ranks = ranks if is_traced(ranks) else np.asarray(ranks)
     poorest = 0 if is_traced(ranks) else int(ranks.argmin())
     poor = InputError(
         f"Input {poorest} does not excite the plant enough: its order of excitation is "
         f"{0 if is_traced(ranks) else ranks[poorest]} (a sinusoid gives 2), and a model of order "
         f"{least} needs {needed(least)}. Use a richer signal, such as those in jaxctrl.excitation, "
-        "or a lower order. Before a step, log that many samples."
+        "or a lower order. Log that many samples on each side of a step."
     )
     dependent = InputError(
-        "One input is a combination of the others, so they do not excite the plant apart. Drop "
-        "it, or vary it on its own."
+        "One input is a combination of the others, perhaps delayed, so they do not excite the "
+        "plant apart. Drop it, or vary it on its own."
     )
     inputs = checked(checked(inputs, ranks >= needed(least), poor), independent, dependent)
     highest = order or max(
@@ -70,7 +84,12 @@ def chosen_order(spectra: Sequence[Array], allowed: range) -> tuple[int, Float[A
     strengths = xp.maximum(long, xp.pad(short, (0, len(long) - len(short))))
     if len(allowed) == 1:
         return allowed[0], jnp.asarray(strengths)
-    shown = min(int(np.sum(strengths > _SIGNIFICANT)), len(strengths) - 1)
+    if (shown := int(np.sum(strengths > _SIGNIFICANT))) > allowed[-1] == _HIGHEST_CHOSEN:
+        warnings.warn(
+            f"The record shows {shown} states or more, and {_HIGHEST_CHOSEN} were fitted. Pass a "
+            "higher order, or shift the inputs to take out a long delay.",
+            stacklevel=2,
+        )
     return int(np.clip(shown, allowed[0], allowed[-1])), jnp.asarray(strengths)
 
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from jaxctrl.base.numerics import times
+from jaxctrl.base.numerics import inverse_root, times
 from jaxctrl.base.tracing import vectorised_on_cpu
 from jaxctrl.core.system import State
 from jaxctrl.identification.layout import Blocks
-from jaxctrl.linalg.dense import Square, product
+from jaxctrl.linalg.dense import Square, cholesky, diagonal, product
 
 
 class Predictor(NamedTuple):
@@ -66,6 +66,28 @@ def trace(fit: Fit, blocks: Blocks) -> Trace:
         lambda: jax.lax.scan(through, fit.initial_states[0], blocks.each())[1]
     )
     return Trace(states, *jax.vmap(jax.vmap(model.step))(states, *blocks[:3])[1:])
+
+
+def restarted(fit: Fit, blocks: Blocks, weights: Float[Array, " p"]) -> tuple[Fit, Array]:
+    """The fit with the initial states of least weighted error, and those errors."""
+    (experiments, n), dtype = fit.initial_states.shape, weights.dtype
+
+    def errors(shift: State) -> tuple[Array, Array]:
+        moved = fit._replace(initial_states=fit.initial_states + shift[None])
+        found = trace(moved, blocks).errors * weights[None, None]
+        return found, found
+
+    def best_shift(rows: Float[Array, "n n+1"]) -> State:
+        unit = inverse_root(diagonal(rows[:, :n]))
+        ridge = 8 * n * jnp.finfo(dtype).eps * jnp.eye(n, dtype=dtype)
+        root = cholesky(unit[:, None] * rows[:, :n] * unit[None] + ridge)[1] * unit[None]
+        return -root @ rows[:, -1] @ root
+
+    slopes, values = jax.jacfwd(errors, has_aux=True)(jnp.zeros(n, dtype))
+    rows = jnp.einsum("btpi,btpj->bij", slopes, jnp.concatenate([slopes, values[..., None]], 3))
+    shifts = jax.vmap(best_shift)(jax.ops.segment_sum(rows, blocks.experiment, experiments))
+    values += jnp.einsum("btpi,bi->btp", slopes, shifts[blocks.experiment])
+    return fit._replace(initial_states=fit.initial_states + shifts), values
 
 
 class Normal(NamedTuple):

@@ -20,6 +20,7 @@ class Signal(NamedTuple):
     lengths: np.ndarray
     names: Names
     indexes: list[Any]
+    dt: float | None
 
     @property
     def width(self) -> int:
@@ -32,9 +33,17 @@ class Signal(NamedTuple):
         return np.arange(len(self.values), dtype=np.int32) - np.repeat(starts, self.lengths)
 
 
-def read_signal(given: Any, name: str, allow: Allowed = None, names: Names = None) -> Signal:
-    """Read one record or several. Named columns are put in the order of `names`, or the first's."""
-    pieces = list(given) if _is_several(given) else [given]
+def read_signal(
+    given: Any, name: str, allow: Allowed = None, names: Names = None, several: bool = False
+) -> Signal:
+    """Read one record or several. Named columns are put in the order of `names`, or the first's.
+
+    If it is known to hold `several`, a matrix has an experiment of one channel in each row.
+    """
+    if several and getattr(given, "ndim", 0) == 2 and not _is_pandas(given):
+        given = given[..., None]
+    is_list = isinstance(given, list | tuple) and len(given) > 0
+    pieces = list(given) if is_list and (several or _is_several(given)) else [given]
     names = names or _names(pieces[0])
     arrays = [
         _read_piece(piece, name if len(pieces) == 1 else f"{name}[{k}]", allow, names)
@@ -47,7 +56,8 @@ def read_signal(given: Any, name: str, allow: Allowed = None, names: Names = Non
         raise InputError(f"{name} is empty, or has an empty experiment.")
     rows = [array.reshape(-1, array.shape[-1]) for array in arrays]
     values = rows[0] if len(rows) == 1 else (jnp if is_traced(rows) else np).concatenate(rows)
-    return Signal(values, lengths, names, [x.index for x in pieces if _is_pandas(x)])
+    indexes = [piece.index for piece in pieces if _is_pandas(piece)]
+    return Signal(values, lengths, names, indexes, _sample_time(indexes, name))
 
 
 def read_pair(
@@ -55,7 +65,13 @@ def read_pair(
 ) -> tuple[Signal, Signal]:
     """Read inputs, and outputs that have a row for each of theirs and may have gaps."""
     u = read_signal(inputs, "inputs", names=names[0])
-    y = read_signal(outputs, "outputs", allow, names[1])
+    y = read_signal(outputs, "outputs", allow, names[1], several=len(u.lengths) > 1)
+    as_rows = all(isinstance(x, list | tuple) and hasattr(x[0], "shape") for x in (inputs, outputs))
+    if as_rows and len(u.lengths) == 1 and len(inputs) > 1 and u.width == y.width > 5:
+        raise InputError(
+            f"These lists could be {len(inputs)} experiments of {u.width} steps, or one of "
+            f"{u.width} channels. Give each experiment the shape (T, 1), or stack the rows."
+        )
     check_lengths(u, y, "outputs")
     if not all(a.equals(b) for a, b in zip(u.indexes, y.indexes, strict=False)):
         raise InputError(
@@ -77,9 +93,11 @@ def check_lengths(inputs: Signal, other: Signal, name: str, extra: int = 0) -> N
         )
 
 
-def sample_time(*signals: Signal) -> float | None:
-    """The step of a pandas index of times, in seconds. An uneven index is refused."""
-    indexes = [index for signal in signals for index in signal.indexes if len(index) > 1]
+def _sample_time(indexes: list[Any], name: str) -> float | None:
+    """The step of pandas indexes of times, in seconds. An uneven index is refused."""
+    if any(index.nlevels > 1 for index in indexes):
+        raise InputError(f"{name} has a MultiIndex. Pass a list with one frame an experiment.")
+    indexes = [x.to_timestamp() if hasattr(x, "to_timestamp") else x for x in indexes if len(x) > 1]
     times = [index.dtype.kind in "Mm" for index in indexes]
     steps = [
         np.diff(index.values) / np.timedelta64(1, "s")
@@ -90,12 +108,14 @@ def sample_time(*signals: Signal) -> float | None:
     ]
     if not steps:
         return None
-    usual = np.median(every := np.concatenate(steps))
-    if not (np.abs(every - usual) < usual / 2).all():
+    usual = (every := np.concatenate(steps)).mean()
+    # A stamp may jitter, but the rate may not change.
+    rates = [part.mean() for part in np.array_split(every, np.clip(len(every) // 16, 1, 4))]
+    if not (np.abs(every - usual) < usual / 2).all() or np.ptp(rates) > 0.05 * usual:
         raise InputError(
-            "The index does not rise in even steps, so rows are missing or out of order. Reindex "
-            "with NaN for missing outputs, pass a list of the unbroken stretches, or pass "
-            ".to_numpy() if the rows are in fact evenly spaced."
+            f"The index of {name} does not rise in even steps, so rows are missing or out of "
+            "order. Reindex with NaN for missing outputs, pass a list of the unbroken stretches, "
+            "or pass .to_numpy() if the rows are in fact evenly spaced."
         )
     return float(usual) if all(times) else None
 
@@ -114,8 +134,8 @@ def _names(piece: Any) -> Names:
 
 def _is_several(given: Any) -> bool:
     """Whether a list holds experiments, as opposed to the rows of one."""
-    if not isinstance(given, list | tuple) or not given:
-        return False
+    if _is_pandas(given[0]):
+        return True
     first = given[0].shape if hasattr(given[0], "shape") else np.asarray(given[0], object).shape
     if len(first) != 1:
         return len(first) > 1

@@ -14,7 +14,7 @@ from jaxctrl.core.cost import Scalar
 from jaxctrl.identification.layout import Blocks
 from jaxctrl.identification.predictor import Fit, Normal, Predictor, normal_equations, trace
 from jaxctrl.linalg.dense import Square, cholesky, diagonal
-from jaxctrl.linalg.lyapunov import is_stable, lyapunov
+from jaxctrl.linalg.lyapunov import is_safely_stable, lyapunov
 
 _FIRST_DAMPING, _MOST_DAMPING = 1e-3, 1e3
 # A step that lowers the error by a smaller share than this is the last.
@@ -63,8 +63,8 @@ def _evaluate(fit: Fit, blocks: Blocks) -> _Point:
     return _Point(fit, jnp.where(jnp.isnan(error), jnp.inf, error), states, whitener)
 
 
-def _wall(model: Predictor, steps: int) -> tuple[Float[Array, " size"], Scalar]:
-    """A step `s` with `slope @ s <= room` keeps the slowest mode's memory within the record."""
+def _wall(model: Predictor, longest: Scalar) -> tuple[Float[Array, " size"], Scalar]:
+    """A step `s` with `slope @ s <= room` keeps the slowest mode's memory below `longest` steps."""
     F = model.loop
     identity = jnp.eye(len(F), dtype=F.dtype)
     ahead, behind = jax.vmap(lyapunov, (0, None))(jnp.stack([F, F.T]), identity)
@@ -72,7 +72,7 @@ def _wall(model: Predictor, steps: int) -> tuple[Float[Array, " size"], Scalar]:
     push = jnp.nan_to_num(2 * ahead @ F @ behind / jnp.trace(ahead))
     memory = jnp.sum(push * F)
     slope = ravel_pytree(jax.grad(lambda model: jnp.sum(push * model.loop))(model))[0]
-    return slope, _APPROACH * jnp.maximum(1 - memory / (2 * steps), 0)
+    return slope, _APPROACH * jnp.maximum(1 - memory / longest, 0)
 
 
 def _step(fit: Fit, normal: Normal, free: Array, damping: Scalar, wall: tuple) -> Fit:
@@ -96,19 +96,24 @@ def _step(fit: Fit, normal: Normal, free: Array, damping: Scalar, wall: tuple) -
     return Fit(rebuild(point + move), fit.initial_states - shifts)
 
 
-def refine(fit: Fit, blocks: Blocks, free: Array, iterations: Array, linear: Array) -> Refined:
-    """Take at most so many steps. If the errors are `linear` in what moves, go all the way."""
+def refine(
+    fit: Fit, blocks: Blocks, free: Array, iterations: Array, linear: Array, memory: Scalar
+) -> Refined:
+    """Take at most so many steps. If the errors are `linear` in what moves, go all the way.
+
+    `memory` limits the slowest mode's time constant, in lengths of the record.
+    """
     dtype = blocks.inputs.dtype
     least, steps = 8 * jnp.finfo(dtype).eps, blocks.seen.size // blocks.seen.shape[-1]
 
     def iterate(carry: tuple) -> tuple:
         count, here, damping, _ = carry
         normal = normal_equations(here.fit, blocks, here.states, here.whitener)
-        wall = _wall(here.fit.model, steps)
+        wall = _wall(here.fit.model, memory * steps)
 
         def attempt(carry: tuple[_Point, Scalar]) -> tuple[_Point, Scalar]:
             there = _evaluate(_step(here.fit, normal, free, carry[1], wall), blocks)
-            allowed = linear | is_stable(there.fit.model.loop * (1 + 128 * jnp.finfo(dtype).eps))
+            allowed = linear | is_safely_stable(there.fit.model.loop)
             return there._replace(error=jnp.where(allowed, there.error, jnp.inf)), 4 * carry[1]
 
         there, damping = jax.lax.while_loop(

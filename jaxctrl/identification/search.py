@@ -6,7 +6,7 @@ the slow response to gain at high frequencies. So the simulation's error is lowe
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +15,23 @@ from jaxtyping import Array, Bool
 
 from jaxctrl.base.errors import is_violated
 from jaxctrl.base.tracing import precise
+from jaxctrl.core.cost import Scalar
 from jaxctrl.identification.layout import Blocks, Layout
-from jaxctrl.identification.predictor import Fit, Predictor, trace
-from jaxctrl.identification.refinement import freedom, refine
+from jaxctrl.identification.predictor import Fit, Predictor, restarted, trace
+from jaxctrl.identification.refinement import Refined, freedom, refine
 from jaxctrl.identification.subspace import MOST_WINDOWS, Start, hankel_triangle, triangle
-from jaxctrl.linalg.dense import diagonal
+from jaxctrl.linalg.dense import Square, diagonal
 from jaxctrl.linalg.lyapunov import is_stable, stabilised
 
 _LINEAR = {"B", "D", "output_offset", "initial_states"}
 _AWAY_FROM_REST = {"input_offset", "output_offset", "initial_states"}
 _HEAT, _FINAL = 10, 50  # iterations for every start, and then for the best
 _LAGS = 10
-# A mode that would grow by less than this over the record is not known to be unstable.
-_GROWTH = 10
+_GOOD_ENOUGH = 1e-3  # a stable model that leaves this share of the variance needs no rival
+# A mode that would grow by the first factor over the record may be unstable; by the second, it is.
+_GROWTHS = 2, 10
+# The longest memory that a fit may have, in lengths of the record: usually, and near instability.
+_MEMORY, _MARGINAL_MEMORY = 2.0, 100.0
 
 Flag = Bool[Array, ""]
 
@@ -40,7 +44,7 @@ def best_predictor(starts: Sequence[Start], blocks: Blocks, count: int, feedthro
     (model, strengths), *others = starts
     assert model.K is not None
     safe = Start(model._replace(K=model.K * blocks.complete), strengths)
-    return _tournament([safe, *others], zero, free, blocks, _rounds(len(starts)))
+    return _tournament([safe, *others], zero, free, blocks, _rounds(len(starts)), _MEMORY).fit
 
 
 def best_model(
@@ -53,24 +57,25 @@ def best_model(
 ) -> tuple[Fit, Flag]:
     """The predictor or best simulation, and whether it is a stable model of an unstable plant."""
     windows = layout.windows(min(_LAGS + 1, layout.lengths.max()), MOST_WINDOWS)
-    decay = _GROWTH ** (-1 / layout.lengths.max().item())
-    kept, rejected, doubted = _judge(predictor, blocks, windows, decay, growing)
-    if is_violated(rejected):
-        return kept, doubted
+    decays = np.power(_GROWTHS, -1 / layout.lengths.max()).astype(blocks.inputs.dtype)
+    verdict = _judge(predictor, blocks, windows, decays, growing)
+    if is_violated(rejected := verdict.rejected):
+        return verdict.kept, verdict.under_feedback
 
-    strengths = starts[-1].strengths
+    strengths = np.ones(len(predictor.model.A), blocks.inputs.dtype)  # all its poles are earned
     plain = [Start(x._replace(K=None), y) for x, y in (*starts, (predictor.model, strengths))]
     names, zero = _everything(feedthrough), jnp.zeros_like(predictor.initial_states)
     # Where no stable model can explain the record, offsets and a start would only soak up misfit.
     frees = (freedom(plain[0].model, free) for free in (names - _AWAY_FROM_REST, names))
-    rounds = rejected * _rounds(len(plain))
-    model, states = _tournament(plain, zero, _choose(doubted, *frees), blocks, rounds)
+    free, rounds = _choose(verdict.under_feedback, *frees), rejected * _rounds(len(plain))
+    (model, states), error = _tournament(plain, zero, free, blocks, rounds, verdict.memory)
 
-    # One start would do. As many as the predictor had reuse its compiled code.
+    # Then its gain. One start would do, but as many as the predictor had reuse its compiled code.
     filters = [Start(model._replace(K=jnp.zeros_like(model.C.T)), strengths)] * len(starts)
     rounds = rejected * np.pad([0, _HEAT], (0, 2 * len(starts) - 1))
-    fit = _tournament(filters, states, freedom(predictor.model, {"K"}), blocks, rounds)
-    return _choose(rejected, fit, kept), doubted
+    fit = _tournament(filters, states, freedom(predictor.model, {"K"}), blocks, rounds, _MEMORY).fit
+    fit = _choose(error > jnp.maximum(10 * verdict.unstable_error, _GOOD_ENOUGH), predictor, fit)
+    return _choose(rejected, fit, verdict.kept), verdict.under_feedback
 
 
 def _rounds(starts: int) -> np.ndarray:
@@ -89,8 +94,13 @@ def _choose(condition: Flag, chosen: Any, other: Any) -> Any:
 @jax.jit
 @precise
 def _tournament(
-    starts: Sequence[Start], initial_states: Array, free: Array, blocks: Blocks, rounds: Array
-) -> Fit:
+    starts: Sequence[Start],
+    initial_states: Array,
+    free: Array,
+    blocks: Blocks,
+    rounds: Array,
+    memory: Any,
+) -> Refined:
     """Refine each start in its linear part and then in all, and go on with the best.
 
     `rounds` has the most iterations for each of those turns.
@@ -110,28 +120,58 @@ def _tournament(
         final = turn == 2 * count
         linear, index = (turn % 2 == 0) & ~final, jnp.where(final, errors.argmin(), turn // 2)
         moving = free & (linear_part | ~linear)
-        fit, error = refine(pick(fits, index), blocks, moving, rounds[turn], linear)
+        fit, error = refine(pick(fits, index), blocks, moving, rounds[turn], linear, memory)
         fits = jax.tree.map(lambda leaves, leaf: leaves.at[index].set(leaf), fits, fit)
         return fits, errors.at[index].set(error)
 
     fits = jax.lax.map(stable, jax.tree.map(lambda *leaves: jnp.stack(leaves), *starts))
     unrated = jnp.full(count, jnp.inf, initial_states.dtype)
     fits, errors = jax.lax.fori_loop(0, 2 * count + 1, play, (fits, unrated))
-    return pick(fits, errors.argmin())
+    return Refined(pick(fits, errors.argmin()), errors.min())
+
+
+class _Verdict(NamedTuple):
+    kept: Fit  # the predictor, with a mode that is unstable by chance moved inside
+    rejected: Flag
+    under_feedback: Flag  # whether the plant seems unstable, and yet the record bounded
+    memory: Scalar
+    unstable_error: Scalar  # of the predictor's simulation, if it may be unstable
 
 
 @jax.jit
 @precise
-def _judge(
-    fit: Fit, blocks: Blocks, windows: Array, decay: float, growing: Flag
-) -> tuple[Fit, Flag, Flag]:
-    """The predictor, with a mode that is unstable by chance moved inside; if it fails; and why."""
-    A = fit.model.A
-    unstable = ~is_stable(decay * A)
-    A = jnp.where(unstable, A, stabilised(A, jnp.ones_like(A[0])))
-    fit = fit._replace(model=fit.model._replace(A=A))
-    white = _is_white(trace(fit, blocks).errors, blocks, windows) & is_stable(fit.model.loop)
-    return fit, jnp.where(unstable, ~growing, ~white), unstable & white & ~growing
+def _judge(fit: Fit, blocks: Blocks, windows: Array, decays: Array, growing: Flag) -> _Verdict:
+    model, A = fit.model, fit.model.A
+    outside, perhaps, unstable = ~jax.vmap(lambda x: is_stable(x * A))(
+        jnp.pad(decays, (1, 0), constant_values=1)
+    )
+    moved = jnp.where(unstable, A, stabilised(A, jnp.ones_like(A[0])))
+    kept = fit._replace(model=model._replace(A=moved))
+
+    def simulated(A: Square) -> tuple[Scalar, Scalar]:
+        """The error from the predictor's initial states, and from the best ones."""
+        plain = fit._replace(model=model._replace(A=A, K=None))
+        both = (
+            trace(plain, blocks).errors,
+            restarted(plain, blocks, jnp.ones_like(model.D[:, 0]))[1],
+        )
+        return jnp.mean(both[0] ** 2, where=blocks.seen), jnp.mean(both[1] ** 2, where=blocks.seen)
+
+    (free_running, _), (before, after) = jax.lax.map(simulated, jnp.stack([A, moved]))
+    white = _is_white(trace(kept, blocks).errors, blocks, windows) & is_stable(kept.model.loop)
+    # The gain can hide from the predictor what moving the poles does to the simulation.
+    rejected = unstable | ~white | (after > 2 * before)
+    under_feedback = unstable & white & ~growing & ~(free_running < 1)
+    # Under growth that outruns the dtype, only the record can speak for the predictor.
+    before = jnp.where(unstable & growing, jnp.nan_to_num(before), before)
+    memory = jnp.where(outside & ~under_feedback, _MARGINAL_MEMORY, _MEMORY).astype(A.dtype)
+    return _Verdict(
+        kept,
+        rejected,
+        under_feedback,
+        memory,
+        jnp.where(perhaps & ~under_feedback, before, jnp.inf),
+    )
 
 
 def _is_white(errors: Array, blocks: Blocks, windows: Array) -> Flag:

@@ -131,7 +131,7 @@ def least_norm(rows: Rows, length: int) -> Regression:
     """
     block = rows(jnp.int32(0), length)
     z, y = block.regressors(), block.targets
-    root = jnp.linalg.pinv(z, rtol=8 * jnp.finfo(z.dtype).eps)
+    root = jnp.linalg.pinv(z, rtol=max(z.shape) * jnp.finfo(z.dtype).eps)
     coefficients = y @ root
     residuals = y - coefficients @ z
     errors = jnp.full_like(coefficients, jnp.inf)

@@ -100,6 +100,11 @@ def is_stable(F: Square) -> Bool[Array, ""]:
     return _sum_powers(F, F, 0.01)[1]
 
 
+def is_safely_stable(F: Square) -> Bool[Array, ""]:
+    """Whether F is stable by enough for `lyapunov` to converge."""
+    return is_stable(F * (1 + max(128 * jnp.finfo(F.dtype).eps, 1e-10)))
+
+
 def accumulated(F: Square, forcing: Float[Array, " n"]) -> Square:
     """`lyapunov(F, diag(forcing))` to one digit, for a balanced F."""
     total, stable = _sum_powers(F, jnp.diag(forcing), 0.1)
@@ -130,19 +135,16 @@ def stabilised(A: Square, strengths: Float[Array, " n"]) -> Square:
     """
     weights = jax.lax.stop_gradient(jnp.outer(strengths, strengths) / strengths.max() ** 2)
 
-    def holds(F: Square) -> Bool[Array, ""]:
-        return is_stable(F * (1 + 128 * jnp.finfo(A.dtype).eps))  # so that `lyapunov` converges
-
     def shrunk(log_ridge: Array) -> Square:
         return A * weights / (weights + jnp.exp(log_ridge))
 
     def narrow(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (bounds[0] + bounds[1]) / 2
-        stable = holds(shrunk(middle))
+        stable = is_safely_stable(shrunk(middle))
         return jnp.where(stable, bounds[0], middle), jnp.where(stable, middle, bounds[1])
 
-    stable, widest = holds(A), (jnp.array(-40, A.dtype), jnp.array(12, A.dtype))
+    stable, widest = is_safely_stable(A), (jnp.array(-40, A.dtype), jnp.array(12, A.dtype))
     _, enough = jax.lax.fori_loop(0, 8 * in_any_run(~stable), narrow, widest)
     # Twice that ridge puts a pole about as far inside the unit circle as it was outside.
     wider = shrunk(enough + np.log(2).item())
-    return jnp.where(stable, A, jnp.where(holds(wider), wider, shrunk(enough)))
+    return jnp.where(stable, A, jnp.where(is_safely_stable(wider), wider, shrunk(enough)))
