@@ -57,12 +57,12 @@ def best_model(
 ) -> tuple[Fit, Flag]:
     """The predictor or best simulation, and whether it is a stable model of an unstable plant."""
     windows = layout.windows(min(_LAGS + 1, layout.lengths.max()), MOST_WINDOWS)
-    decays = np.power(_GROWTHS, -1 / layout.lengths.max()).astype(blocks.inputs.dtype)
+    decays = np.power((1, *_GROWTHS), -1 / layout.lengths.max()).astype(blocks.inputs.dtype)
     verdict = _judge(predictor, blocks, windows, decays, growing)
     if is_violated(rejected := verdict.rejected):
         return verdict.kept, verdict.under_feedback
 
-    strengths = np.ones(len(predictor.model.A), blocks.inputs.dtype)  # all its poles are earned
+    strengths = np.ones(len(predictor.model.A), blocks.inputs.dtype)  # shrink all its poles alike
     plain = [Start(x._replace(K=None), y) for x, y in (*starts, (predictor.model, strengths))]
     names, zero = _everything(feedthrough), jnp.zeros_like(predictor.initial_states)
     # Where no stable model can explain the record, offsets and a start would only soak up misfit.
@@ -142,9 +142,7 @@ class _Verdict(NamedTuple):
 @precise
 def _judge(fit: Fit, blocks: Blocks, windows: Array, decays: Array, growing: Flag) -> _Verdict:
     model, A = fit.model, fit.model.A
-    outside, perhaps, unstable = ~jax.vmap(lambda x: is_stable(x * A))(
-        jnp.pad(decays, (1, 0), constant_values=1)
-    )
+    outside, perhaps, unstable = ~jax.vmap(lambda decay: is_stable(decay * A))(decays)
     moved = jnp.where(unstable, A, stabilised(A, jnp.ones_like(A[0])))
     kept = fit._replace(model=model._replace(A=moved))
 
@@ -160,18 +158,11 @@ def _judge(fit: Fit, blocks: Blocks, windows: Array, decays: Array, growing: Fla
     (free_running, _), (before, after) = jax.lax.map(simulated, jnp.stack([A, moved]))
     white = _is_white(trace(kept, blocks).errors, blocks, windows) & is_stable(kept.model.loop)
     # The gain can hide from the predictor what moving the poles does to the simulation.
-    rejected = unstable | ~white | (after > 2 * before)
+    rejected = jnp.where(unstable, ~growing, ~white | (after > 2 * before))
     under_feedback = unstable & white & ~growing & ~(free_running < 1)
-    # Under growth that outruns the dtype, only the record can speak for the predictor.
-    before = jnp.where(unstable & growing, jnp.nan_to_num(before), before)
     memory = jnp.where(outside & ~under_feedback, _MARGINAL_MEMORY, _MEMORY).astype(A.dtype)
-    return _Verdict(
-        kept,
-        rejected,
-        under_feedback,
-        memory,
-        jnp.where(perhaps & ~under_feedback, before, jnp.inf),
-    )
+    rival = jnp.where(perhaps & ~under_feedback, before, jnp.inf)
+    return _Verdict(kept, rejected, under_feedback, memory, rival)
 
 
 def _is_white(errors: Array, blocks: Blocks, windows: Array) -> Flag:
