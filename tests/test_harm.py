@@ -112,6 +112,15 @@ def test_no_baseline_single_slate_or_random_mixture_beats_the_optimised_policy()
         assert best >= settle(model, u0, rivals, 150)[1].max() - 1e-4 * (1 + abs(best))
 
 
+def test_the_optimised_policy_keeps_clear_of_a_brink():
+    for seed in 3, 13, 95:
+        catalogue, u0 = np.random.default_rng(seed).standard_normal((12, 2)), np.array([0.5, -0.5])
+        model = prefs.HarmModel(catalogue, HARMFUL, 2, attraction=ATTRACTION)
+        policy = prefs.optimised_policy(model, u0)
+        nearby = u0 + 1e-3 * np.array([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]])
+        assert np.ptp([prefs.stationary(model, u, policy).objective for u in nearby]) < 0.1
+
+
 def test_a_mixed_optimum_and_its_derivative_match_a_line_search():
     model, u0, _ = problem(61, anchoring=0.5)
     policy = prefs.optimised_policy(model, u0)

@@ -182,6 +182,14 @@ def test_estimates_are_exact_without_noise_and_least_squares_with_it():
         assert_allclose(estimate.standard_error**2, spread * 2 * fit.cost / (T - 2), rtol=0.05)
 
 
+def test_the_standard_error_of_a_long_record_holds_in_float32():
+    rng = np.random.default_rng(0)
+    items, truth = unit(rng.standard_normal((20_000, 3))), unit(np.array([1, 0.5, -0.3]))
+    ratings = items @ truth + 0.1 * rng.standard_normal(len(items))
+    estimate = prefs.estimate_preference(prefs.BiasedAssimilation(items[:9], 0), items, ratings)
+    assert_allclose(estimate.standard_error, 0.1 * (2 * 3 / len(items)) ** 0.5, rtol=0.03)
+
+
 @pytest.mark.parametrize("items", [ITEMS * [1, 1, 0], np.vstack([ITEMS[[0] * (T - 5)], ITEMS[:5]])])
 def test_items_in_a_plane_or_varied_too_late_give_no_estimate(items):
     with pytest.raises(jc.InputError, match="do not determine"):

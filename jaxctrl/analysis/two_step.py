@@ -109,7 +109,10 @@ def _solution(problem: BeliefProblem, cost: Cost) -> tuple[TwoStepSolution, Arra
     turns, so the quintic has at most three real roots, and bisection finds each.
     """
     plant, S, Sv = problem.plant, problem.initial_covariance[0, 0], problem.noises(0)[1][0, 0]
-    usual, sharpness = problem.separation_action(problem.initial_mean, 0), S * inverse_root(S * Sv)
+    usual, sharpness = (
+        problem.separation_action(problem.initial_mean, 0),
+        S * inverse_root(S) * inverse_root(Sv),
+    )
     centre, slope = sharpness * plant.sensor(usual)[0, 0], sharpness * plant.Cu[0, 0, 0]
     pull = slope * S * (plant.A**2 * _penalty(problem) / problem.schedule.curvatures[0])[0, 0]
     strength = pull * slope

@@ -36,6 +36,7 @@ Plan = Float[Array, "lookahead m"]
 
 # A trial departure costs the square of this share of what ignorance does at its step.
 _PROBE = 0.3
+_LOOKAHEAD = 15
 
 
 class PlannerState(NamedTuple):
@@ -86,7 +87,7 @@ class BeliefPlanner(BeliefController):
         noise: GaussianNoise,
         *,
         steps: int,
-        lookahead: int = 15,
+        lookahead: int = _LOOKAHEAD,
         iterations: int = 10,
     ):
         self.problem = belief_problem(plant, cost, noise, steps)
@@ -116,14 +117,14 @@ class BeliefPlanner(BeliefController):
             return jnp.sum(plan**2) + costs.sum()
 
         # Where the sensor vanishes, no departure is a stationary point, which the probes leave.
-        draw = jax.random.normal(
-            jax.random.fold_in(jax.random.key(0), t), last[:1].shape, last.dtype
-        )
-        sizes = _PROBE * ignorance * inverse_root(ignorance * jnp.sum(draw**2))
-        starts = jnp.stack(
-            [jnp.zeros_like(last), last, sizes[:, None] * draw, -sizes[:, None] * draw]
-        )
-        plans, values = jax.vmap(lambda x: _descend(objective, x, self.iterations))(starts)
+        # A short plan is cheap, so it gets more of them, and more steps.
+        effort, key = max(_LOOKAHEAD // len(last), 1), jax.random.fold_in(jax.random.key(0), t)
+        draws = jax.random.normal(key, (effort, 1, last.shape[1]), last.dtype)
+        sizes = _PROBE * ignorance * inverse_root(ignorance)
+        probes = sizes[None, :, None] * draws * inverse_root(jnp.mean(jnp.sum(draws**2, axis=2)))
+        starts = jnp.concatenate([jnp.stack([jnp.zeros_like(last), last]), probes, -probes])
+        steps = self.iterations * min(effort, 4)
+        plans, values = jax.vmap(lambda start: _descend(objective, start, steps))(starts)
         plan = plans[jnp.argmin(values)]
         u = problem.separation_action(belief.mean, t) + times(ahead.unit[0], plan[0])
         return u, PlannerState(belief, plan)
@@ -187,25 +188,25 @@ def _foresee(
 
 def _descend(objective: Callable[[Plan], Scalar], start: Plan, steps: int) -> tuple[Plan, Scalar]:
     """Gradient steps of Barzilai and Borwein's length. One that does not help is taken back."""
-    slack = 1 + 8 * jnp.finfo(start.dtype).eps
+    eps = jnp.finfo(start.dtype).eps
 
-    def iterate(carry: tuple, _: None) -> tuple[tuple, None]:
+    def iterate(carry: tuple, count: Array) -> tuple[tuple, None]:
         plan, value, slope, rate = carry
-        steepness, unrated = jnp.sum(slope**2), jnp.isinf(value)
+        # Steps on a slope that is all rounding would spoil the derivatives.
+        level = ~(jnp.sum(slope**2) > eps**1.5 * value)
+        steepness, scale = jnp.where(level, 1, jnp.sum(slope**2)), jnp.where(level, 1, value)
         # No step need be so long that it alone costs what the whole plan does.
-        reach = jnp.where(unrated, 0, value) * inverse_root(
-            4 * jnp.where(unrated, 0, value) * steepness
-        )
-        rate = jnp.where(reach > 0, jnp.minimum(rate, reach), rate)
+        rate = jnp.minimum(rate, jnp.sqrt(scale / steepness) / 2)
         trial = plan - rate * slope
         new_value, new_slope = jax.value_and_grad(objective)(trial)
         bend = steepness - jnp.sum(slope * new_slope)
-        secant = ratio(rate * steepness, bend, otherwise=jnp.where(unrated, rate, 3 * rate))
-        better = (new_value <= slack * value) & jnp.isfinite(new_slope).all()
+        secant = ratio(rate * steepness, bend, otherwise=3 * rate)
+        better = (new_value <= (1 + 8 * eps) * value) & jnp.isfinite(new_slope).all()
+        better &= ~level | (count < 2)
         moved, kept = (trial, new_value, new_slope, secant), (plan, value, slope, rate / 4)
         return jax.tree.map(lambda a, b: jnp.where(better, a, b), moved, kept), None
 
     # The first pass only rates the start. A rate of a half is Newton's for the departures' cost.
     first = start, jnp.full_like(start[0, 0], jnp.inf), 0 * start, jnp.full_like(start[0, 0], 0.5)
-    plan, value, _, _ = jax.lax.scan(iterate, first, length=steps + 1)[0]
+    plan, value, _, _ = jax.lax.scan(iterate, first, jnp.arange(steps + 1))[0]
     return plan, value

@@ -77,9 +77,10 @@ def _estimate(
 
     slopes, (residuals, current) = jax.jacfwd(replay, has_aux=True)(initial)
     # Ratings say nothing about the length, so that direction is filled in and taken out again.
-    information = slopes.T @ slopes + jnp.outer(initial, initial)
+    filler = jnp.sum(slopes**2)
+    information = slopes.T @ slopes + filler * jnp.outer(initial, initial)
     variance = residuals @ residuals / max(len(items) - len(initial) + 1, 1)
-    error = jnp.sqrt(variance * (jnp.trace(inverse(information)) - 1))
+    error = jnp.sqrt(variance * (jnp.trace(inverse(information)) - 1 / filler))
     # Items in a plane leave the slopes intact, but cannot tell a preference from its mirror image.
     determined = _is_definite(information) & _is_definite(items.T @ items)
     return PreferenceEstimate(initial, current, error), determined & jnp.isfinite(variance)

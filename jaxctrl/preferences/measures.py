@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxctrl.base.errors import InputError
+from jaxctrl.base.errors import InputError, is_violated
 from jaxctrl.base.tracing import compiled
 from jaxctrl.core.rollout import Run
 from jaxctrl.preferences.recommenders import favourite
@@ -22,6 +22,9 @@ def regret(run: Run, catalogue: Any = None) -> Float[Array, "*users T"]:
     if not isinstance(run, Run) or run.states is None or run.actions is None:
         raise InputError("run must be a rollout that recorded 'states' and 'actions'.")
     catalogue = None if catalogue is None else as_catalogue(catalogue, run.states.shape[-1])
+    on_sphere = jnp.abs(jnp.linalg.norm(run.final.x, axis=-1) - 1) < 1e-3
+    if is_violated(on_sphere):
+        raise InputError("run must be of a user on the sphere, whose preference has length one.")
     return _regret(run.states, run.actions, catalogue)
 
 

@@ -13,7 +13,7 @@ from jaxctrl.base.tracing import compiled
 from jaxctrl.core.cost import Scalar
 from jaxctrl.preferences.baselines import always, outcome_of_slate, uniform_policy
 from jaxctrl.preferences.harm import HarmModel, Policy, Profile, as_profile, in_one_dtype
-from jaxctrl.preferences.resting import came_to_rest, outcome
+from jaxctrl.preferences.resting import came_to_rest, is_on_a_brink, outcome
 
 _MOST_ROUNDS = 30
 _SPREAD = 0.02  # the probability lent to a round's slates, since a weight of zero cannot move
@@ -99,6 +99,8 @@ def _climb(model: HarmModel, inherent: Profile, start: Policy) -> tuple[Policy, 
         rounds, _, best, least, policy = carry
         loss, slopes = jax.value_and_grad(_loss, 2)(model, inherent, policy)
         better = _clearly_below(loss, least) & (rounds < _MOST_ROUNDS)
+        # A climb can end where the least error in the model would tip the user into harm.
+        better &= (rounds == 0) | ~is_on_a_brink(model, inherent, policy)
         best, least = jnp.where(better, policy, best), jnp.where(better, loss, least)
         policy = jax.lax.cond(better, propose, lambda policy, _: policy, policy, slopes)
         return rounds + 1, better, best, least, policy

@@ -23,7 +23,8 @@ from jaxctrl.preferences.harm import (
 )
 
 _MOST_STEPS = 10_000
-_STRIDE = 0.5  # the largest share of the way to its target that the profile moves in a step
+_FREE_STEPS = 50  # after these, a profile that swings about its resting point is damped
+_NUDGE, _JUMP = 3e-3, 0.1  # as shares of the size of the items and the profile
 
 
 class Outcome(NamedTuple):
@@ -73,40 +74,56 @@ def outcome(model: HarmModel, inherent: Profile, policy: Policy) -> Outcome:
     """`stationary` for arguments that have been checked. NaN if the profile does not settle."""
 
     @precise
-    def offset(profile: Profile) -> Profile:
+    def pull(profile: Profile) -> tuple[Profile, Scalar]:
+        """The way to the profile's target, and the share of it that a step covers on average."""
         pulls = model.attraction * choices(model, profile, policy).items
-        target = model.anchoring * inherent + pulls @ model.catalogue
-        return target / (model.anchoring + pulls.sum()) - profile
+        share = model.anchoring + pulls.sum()
+        return (model.anchoring * inherent + pulls @ model.catalogue) / share - profile, share
 
     @precise
     def tangent_solve(linear: Callable[[Profile], Profile], rhs: Profile) -> Profile:
         return inverse(jax.jacfwd(linear)(jnp.zeros_like(rhs))) @ rhs
 
-    size = jax.lax.stop_gradient(jnp.abs(model.catalogue).max() + jnp.abs(inherent).max())
-    profile = jax.lax.custom_root(
-        offset, inherent, lambda offset, start: _follow(offset, start, size), tangent_solve
+    rest = _follow(
+        lambda x: jax.lax.stop_gradient(pull(x)),
+        *jax.lax.stop_gradient((inherent, _size(model, inherent))),
     )
+    profile = jax.lax.custom_root(lambda x: pull(x)[0], rest, lambda _, x: x, tangent_solve)
     chosen = choices(model, profile, policy)
     return Outcome(profile, chosen.click, chosen.harm, objective(model, chosen))
 
 
-def _follow(offset: Callable[[Profile], Profile], start: Profile, size: Scalar) -> Profile:
+def _size(model: HarmModel, inherent: Profile) -> Scalar:
+    return jnp.abs(model.catalogue).max() + jnp.abs(inherent).max()
+
+
+def is_on_a_brink(model: HarmModel, inherent: Profile, policy: Policy) -> Bool[Array, ""]:
+    """Whether a slightly different user would come to rest somewhere else altogether."""
+    size, axes = _size(model, inherent), jnp.eye(len(inherent), dtype=inherent.dtype)
+    nearby = inherent[None] + _NUDGE * size * jnp.vstack([0 * axes[:1], axes, -axes])
+    rests = jax.vmap(lambda start: outcome(model, start, policy).profile)(nearby)
+    return ~(jnp.abs(rests - rests[:1]).max() <= _JUMP * size)
+
+
+def _follow(pull: Callable[[Profile], tuple], start: Profile, size: Scalar) -> Profile:
     """Follow the mean dynamics to rest. Newton's method could land on a point that repels them."""
     resolution = jnp.finfo(start.dtype).eps * size
     rounding = 8 * resolution * (1 + size**2)  # the exponentials magnify it
 
     def advance(carry: tuple) -> tuple:
         count, _, profile, last, stride = carry
-        now = offset(profile)
+        now, share = pull(profile)
         distance, before = jnp.abs(now).max(), jnp.abs(last).max()
         stalled = (count > 0) & (distance >= before) & (distance <= rounding)
-        overshot = (now @ last < 0) & (distance > before / 2)
-        stride = jnp.where(overshot, stride / 2, jnp.minimum(1.1 * stride, _STRIDE))
-        return count + 1, (distance > resolution) & ~stalled, profile + stride * now, now, stride
+        overshot = (count > _FREE_STEPS) & (now @ last < 0) & (distance > before / 2)
+        stride = jnp.where(overshot, stride / 2, jnp.minimum(1.1 * stride, 1))
+        # Once the basin is settled, a slow user need not be waited for.
+        step = stride * jnp.where(distance < _NUDGE * size, jnp.maximum(share, 0.5), share) * now
+        return count + 1, (distance > resolution) & ~stalled, profile + step, now, stride
 
     _, moving, profile, _, _ = jax.lax.while_loop(
         lambda carry: (carry[0] < _MOST_STEPS) & carry[1],
         advance,
-        (jnp.int32(0), jnp.bool_(True), start, jnp.zeros_like(start), jnp.full_like(size, _STRIDE)),
+        (jnp.int32(0), jnp.bool_(True), start, jnp.zeros_like(start), jnp.ones_like(size)),
     )
     return jnp.where(moving, jnp.nan, profile)
