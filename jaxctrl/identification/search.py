@@ -62,7 +62,7 @@ def best_model(
     if is_violated(rejected := verdict.rejected):
         return verdict.kept, verdict.under_feedback
 
-    strengths = np.ones(len(predictor.model.A), blocks.inputs.dtype)  # shrink all its poles alike
+    strengths = jnp.ones_like(starts[0].strengths)  # shrink all its poles alike
     plain = [Start(x._replace(K=None), y) for x, y in (*starts, (predictor.model, strengths))]
     names, zero = _everything(feedthrough), jnp.zeros_like(predictor.initial_states)
     # Where no stable model can explain the record, offsets and a start would only soak up misfit.
