@@ -75,11 +75,6 @@ def two_step_solution(plant: BilinearSystem, cost: Any, noise: GaussianNoise) ->
     return checked(*_solution(problem, as_cost(cost)), error)
 
 
-def _penalty(problem: BeliefProblem) -> Array:
-    K, _, _, W = problem.schedule
-    return K[1].T @ W[1] @ K[1]
-
-
 @compiled
 def _cost(problem: BeliefProblem, cost: Cost, u: Action) -> TwoStepCost:
     plant, mean, S = problem.plant, problem.initial_mean, problem.initial_covariance
@@ -93,11 +88,11 @@ def _cost(problem: BeliefProblem, cost: Cost, u: Action) -> TwoStepCost:
     on_average = cost(mean, u, first) + cost(x, last, second)
     on_average += cost.at_end(plant.predict(x, last), end)
     spread = weights[: len(A), : len(A)] * S + P[0] * (A @ S @ A.T + process)
-    spread += P[1] * problem.noises(second)[0] + _penalty(problem) * process
+    spread += P[1] * problem.noises(second)[0] + problem.schedule.penalties[1] * process
     control = on_average + spread.sum()
 
     correction, _ = observed(Belief.of(mean, S), plant.sensor(u), A, *problem.noises(first))
-    observation = jnp.sum(_penalty(problem) * (A @ correction.spread.covariance @ A.T))
+    observation = jnp.sum(problem.schedule.penalties[1] * (A @ correction.spread.covariance @ A.T))
     return TwoStepCost(control + observation, control, observation)
 
 
@@ -114,7 +109,11 @@ def _solution(problem: BeliefProblem, cost: Cost) -> tuple[TwoStepSolution, Arra
         S * inverse_root(S) * inverse_root(Sv),
     )
     centre, slope = sharpness * plant.sensor(usual)[0, 0], sharpness * plant.Cu[0, 0, 0]
-    pull = slope * S * (plant.A**2 * _penalty(problem) / problem.schedule.curvatures[0])[0, 0]
+    pull = (
+        slope
+        * S
+        * (plant.A**2 * problem.schedule.penalties[1] / problem.schedule.curvatures[0])[0, 0]
+    )
     strength = pull * slope
 
     def bump(z: Array) -> Array:

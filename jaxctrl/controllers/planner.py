@@ -138,10 +138,10 @@ class BeliefPlanner(BeliefController):
 @compiled
 def _stages(problem: BeliefProblem, lookahead: int) -> tuple[_Stage, Array]:
     """Every step's, padded so that a plan may run past the end, and whether outputs are noisy."""
-    K, _, _, W = problem.schedule
-    units, penalties = jax.vmap(lambda W: cholesky(W)[1].T)(W), (K.mT @ W @ K)[1:]
+    W = problem.schedule.curvatures
+    units, penalties = jax.vmap(lambda W: cholesky(W)[1].T)(W), problem.schedule.penalties[1:]
     units, penalties = (
-        jnp.pad(x, ((0, len(K) + lookahead - len(x)), (0, 0), (0, 0))) for x in (units, penalties)
+        jnp.pad(x, ((0, len(W) + lookahead - len(x)), (0, 0), (0, 0))) for x in (units, penalties)
     )
     noisy = jnp.vectorize(is_definite, signature="(p,p)->()")(problem.measurement).all()
     return _Stage(jnp.arange(len(units), dtype=jnp.int32), units, penalties), noisy

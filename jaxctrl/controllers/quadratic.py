@@ -140,6 +140,11 @@ class Schedule(NamedTuple):
     P: Float[Array, "T n n"]
     curvatures: Float[Array, "T m m"]
 
+    @property
+    def penalties(self) -> Float[Array, "T n n"]:
+        """The weight at each step on the covariance of an error in the state acted on."""
+        return self.K.mT @ self.curvatures @ self.K
+
 
 def backward_pass(
     system: LinearSystem, cost: Cost, steps: int, P: Square, slope: State

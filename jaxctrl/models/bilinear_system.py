@@ -10,31 +10,21 @@ from jaxctrl.base.checks import as_array, as_series
 from jaxctrl.base.errors import InputError
 from jaxctrl.base.numerics import times
 from jaxctrl.base.tracing import cast, float_dtype, settled
-from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
-from jaxctrl.models.linear_system import LinearSystem
+from jaxctrl.core.system import Action, Observation, Observes, State, Time
+from jaxctrl.models.linear_system import LinearDynamics, LinearSystem
 
 
-class BilinearSystem(System):
+class BilinearSystem(LinearDynamics):
     """`x' = A x + B u + w` and `y = (C0 + sum_i u[i] Cu[i]) x`, which is seen after acting.
 
     For `y = u'C x`, pass `C0=None` and `Cu=C[:, None]`.
     """
 
-    A: Float[Array, "n n"]
-    B: Float[Array, "n m"]
     C0: Float[Array, "p n"]
     Cu: Float[Array, "m p n"]
 
     def __init__(self, A: Any, B: Any, C0: Any, Cu: Any):
         self.A, self.B, self.C0, self.Cu = _matrices(A, B, C0, Cu)
-
-    @property
-    def state_dim(self) -> int:
-        return self.B.shape[-2]
-
-    @property
-    def action_dim(self) -> int:
-        return self.B.shape[-1]
 
     @property
     def observation_dim(self) -> int:
@@ -61,10 +51,6 @@ class BilinearSystem(System):
             )
         sensors = jax.vmap(self.sensor)(as_series(inputs, "inputs", self.action_dim))
         return LinearSystem(self.A, self.B, sensors)
-
-    def predict(self, x: State, u: Action) -> State:
-        """The next state without disturbance."""
-        return times(self.A, x) + times(self.B, u)
 
     def step(self, x: State, u: Action, w: State, t: Time) -> State:
         return self.predict(x, u) + w

@@ -16,7 +16,26 @@ from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time, wrong_system
 
 
-class LinearSystem(System):
+class LinearDynamics(System):
+    """The base of plants whose state follows `x' = A x + B u + w`, whatever their sensor."""
+
+    A: Float[Array, "*T n n"]
+    B: Float[Array, "*T n m"]
+
+    @property
+    def state_dim(self) -> int:
+        return self.B.shape[-2]
+
+    @property
+    def action_dim(self) -> int:
+        return self.B.shape[-1]
+
+    def predict(self, x: State, u: Action) -> State:
+        """The next state without disturbance."""
+        return times(self.A, x) + times(self.B, u)
+
+
+class LinearSystem(LinearDynamics):
     """`x' = A x + B u + w` and `y = C x + D u`, in discrete time.
 
     Without C the state is seen, and `.C` is the identity. With C alone the output is seen before
@@ -26,8 +45,6 @@ class LinearSystem(System):
     Each matrix may have a leading time axis. Without B the plant has no inputs.
     """
 
-    A: Float[Array, "*T n n"]
-    B: Float[Array, "*T n m"]
     C: Float[Array, "*T p n"]
     D: Float[Array, "*T p m"]
     dt: float | Float[Array, ""] | None
@@ -57,14 +74,6 @@ class LinearSystem(System):
         return cls(*_discretise(A, B, as_positive(dt, "dt")), C, D, dt)
 
     @property
-    def state_dim(self) -> int:
-        return self.B.shape[-2]
-
-    @property
-    def action_dim(self) -> int:
-        return self.B.shape[-1]
-
-    @property
     def observation_dim(self) -> int:
         return self.C.shape[-2]
 
@@ -79,10 +88,6 @@ class LinearSystem(System):
     def at(self, t: Time) -> "LinearSystem":
         """The plant with step t's matrices."""
         return jax.tree.map(lambda leaf: at_step(leaf, 2, t) if leaf.ndim else leaf, self)
-
-    def predict(self, x: State, u: Action) -> State:
-        """The next state without disturbance."""
-        return times(self.A, x) + times(self.B, u)
 
     def step(self, x: State, u: Action, w: State, t: Time) -> State:
         return self.at(t).predict(x, u) + w
