@@ -60,10 +60,8 @@ def _solve(A: Any, B: Any, weights: Any, nominal: Any, radii: Any) -> np.ndarray
     n, m = B.shape
     with jax.enable_x64():
         spread = np.asarray(solve_lyapunov(A - B @ nominal, np.eye(n)))
-    x_unit, reach = (
-        np.sqrt(np.diag(spread)),
-        np.linalg.norm(B / np.sqrt(np.diag(spread))[:, None], axis=0),
-    )
+    x_unit = np.sqrt(np.diag(spread))
+    reach = np.linalg.norm(B / x_unit[:, None], axis=0)
     u_unit = 1 / np.where(reach > 0, reach, 1)
     units = np.concatenate([x_unit, u_unit])
     usual = np.vstack([np.eye(n), -nominal])

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxctrl.base.errors import InputError, checked, is_traced
-from jaxctrl.identification.records import Signal
+from jaxctrl.identification.records import Signal, ranges
 
 # Long enough for fast products, and short enough that a block's Jacobian stays in the cache.
 _LONGEST_BLOCK = 256
@@ -70,9 +70,8 @@ class Layout:
         typical = lengths.mean()
         self.block = int(np.ceil(typical / np.ceil(typical / _LONGEST_BLOCK)))
         self.counts = -(-lengths // self.block)
-        self.spans = self.counts * self.block
-        self.ages = _ranges(self.spans)
-        self.remaining = np.repeat(lengths, self.spans) - self.ages
+        spans = self.counts * self.block
+        self.remaining = np.repeat(lengths, spans) - ranges(spans)
 
     def blocks(self, inputs: Any, outputs: Any, dtype: np.dtype) -> Blocks:
         xp: Any = jnp if is_traced((inputs, outputs)) else np
@@ -82,7 +81,7 @@ class Layout:
         seen = real & ~xp.isnan(outputs)
         experiment = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.counts)
         filled = xp.where(real, inputs, 0), xp.where(seen, outputs, 0)
-        opens, complete = _ranges(self.counts) == 0, ~xp.isnan(outputs).any()
+        opens, complete = ranges(self.counts) == 0, ~xp.isnan(outputs).any()
         return Blocks(*jax.device_put((*filled, seen, experiment, opens, complete)))
 
     def count(self, depth: int) -> int:
@@ -101,7 +100,3 @@ def spread_out(count: int, most: int) -> Int[np.ndarray, " indices"]:
     if count <= most:
         return np.arange(count)
     return (np.sort(np.arange(most) * 5**0.5 % 1) * count).astype(int)
-
-
-def _ranges(counts: np.ndarray) -> np.ndarray:
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)

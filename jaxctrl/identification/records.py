@@ -29,8 +29,13 @@ class Signal(NamedTuple):
     @property
     def ages(self) -> np.ndarray:
         """Each row's step within its experiment."""
-        starts = (np.cumsum(self.lengths) - self.lengths).astype(np.int32)
-        return np.arange(len(self.values), dtype=np.int32) - np.repeat(starts, self.lengths)
+        return ranges(self.lengths)
+
+
+def ranges(counts: np.ndarray) -> np.ndarray:
+    """`arange(count)` for each of the counts, end to end."""
+    starts = (np.cumsum(counts) - counts).astype(np.int32)
+    return np.arange(counts.sum(), dtype=np.int32) - np.repeat(starts, counts)
 
 
 def read_signal(
