@@ -70,6 +70,7 @@ from jaxctrl.models.costs import HuberCost, L1Cost, QuadraticCost, SoftBounds
 from jaxctrl.models.interchange import from_statespace, to_control, to_scipy
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.noise import GaussianNoise
+from jaxctrl.models.saturation import Saturated
 
 __all__ = [
     "GPC",
@@ -109,6 +110,7 @@ __all__ = [
     "QuadraticCost",
     "RecursiveDynamics",
     "Run",
+    "Saturated",
     "SeparationController",
     "SoftBounds",
     "StabilityError",

@@ -1,5 +1,4 @@
 import control
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -28,18 +27,12 @@ def test_the_first_step_has_no_derivative_kick():
     assert_allclose(jc.Driver(jc.PID(1, kd=100), 3.0).action, [-3])
 
 
-class Saturating(jc.System):
-    state_dim = action_dim = 1
-
-    def step(self, x, u, w, t):
-        return 0.95 * x + 0.1 * u + w
-
-    def actuate(self, u):
-        return jnp.clip(u, -1, 1)
-
-
 @pytest.mark.parametrize(
-    ("plant", "limits"), [(jc.LinearSystem(0.95, 0.1), (-1, 1)), (Saturating(), None)]
+    ("plant", "limits"),
+    [
+        (jc.LinearSystem(0.95, 0.1), (-1, 1)),
+        (jc.Saturated(jc.LinearSystem(0.95, 0.1), -1, 1), None),
+    ],
 )
 def test_the_integral_does_not_wind_up(plant, limits):
     # The first reference is out of reach, so a plain integral would grow for 500 steps.

@@ -41,17 +41,6 @@ class Proportional(jc.Controller):
         return -0.1 * observation, state
 
 
-class Saturated(jc.System):
-    linear: jc.LinearSystem
-    state_dim, action_dim = 2, 1
-
-    def step(self, x, u, w, t):
-        return self.linear.step(x, u, w, t)
-
-    def actuate(self, u):
-        return jnp.clip(u, -0.5, 0.5)
-
-
 class NoisySensor(jc.Disturbance):
     def step(self, state, zero, x, u, t):
         return zero, state
@@ -107,7 +96,11 @@ def test_gpc_recovers_the_disturbance_from_the_applied_action():
     model, w = jc.LinearSystem(0.8 * np.eye(2), [[0], [1]]), 3 * wave(100)
     gpc = jc.GPC(model, jc.L1Cost())
     run = jc.rollout(
-        Saturated(model), gpc, jc.L1Cost(), w, probe=lambda s: s.controller_state.past.features[:2]
+        jc.Saturated(model, -0.5, 0.5),
+        gpc,
+        jc.L1Cost(),
+        w,
+        probe=lambda s: s.controller_state.past.features[:2],
     )
     assert np.mean(np.abs(run.actions) == 0.5) > 0.5
     assert_allclose(run.probed[1:], w[:-1], atol=1e-4)
