@@ -31,8 +31,12 @@ from jaxctrl.controllers.hinf import HInfinityController, hinf, least_hinf_level
 from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.lqg import LQGController, lqg
 from jaxctrl.controllers.lqr import lqr
+from jaxctrl.controllers.online.adaptive import AdaptiveGPC
 from jaxctrl.controllers.online.descent import ogd_with_memory
+from jaxctrl.controllers.online.feature_maps import Forecast, Spectral
+from jaxctrl.controllers.online.features import FeatureMap
 from jaxctrl.controllers.online.gpc import GPC
+from jaxctrl.controllers.online.grc import GRC
 from jaxctrl.controllers.online.learner import Learner
 from jaxctrl.controllers.online.paper import paper_gpc
 from jaxctrl.controllers.open_loop import OpenLoop
@@ -41,7 +45,7 @@ from jaxctrl.controllers.planner import BeliefPlanner
 from jaxctrl.controllers.robust import robust_lqr
 from jaxctrl.controllers.separation import SeparationController
 from jaxctrl.core.controller import Controller, Feedback
-from jaxctrl.core.cost import AdversarialCost, Cost
+from jaxctrl.core.cost import AdversarialCost, Cost, OutputCost
 from jaxctrl.core.disturbance import Disturbance
 from jaxctrl.core.driver import Driver
 from jaxctrl.core.loop import LoopState, Step
@@ -74,7 +78,9 @@ from jaxctrl.models.saturation import Saturated
 
 __all__ = [
     "GPC",
+    "GRC",
     "PID",
+    "AdaptiveGPC",
     "AdaptiveLQR",
     "AdversarialCost",
     "Belief",
@@ -90,7 +96,9 @@ __all__ = [
     "DynamicsEstimate",
     "ErrorRadii",
     "Estimates",
+    "FeatureMap",
     "Feedback",
+    "Forecast",
     "GaussianNoise",
     "HInfinityController",
     "HuberCost",
@@ -106,6 +114,7 @@ __all__ = [
     "LoopState",
     "MarkovEstimate",
     "OpenLoop",
+    "OutputCost",
     "PrecisionError",
     "QuadraticCost",
     "RecursiveDynamics",
@@ -113,6 +122,7 @@ __all__ = [
     "Saturated",
     "SeparationController",
     "SoftBounds",
+    "Spectral",
     "StabilityError",
     "SteadyKalman",
     "Step",

@@ -122,7 +122,8 @@ def test_theorem_5_3_the_ideal_cost_is_close_to_the_real_one(H):
 def test_the_staged_gradient_is_jax_grad_of_the_ideal_cost():
     system, cost = problem()
     gpc = jc.GPC(system, cost, memory=3)
-    past = jc.rollout(system, gpc, cost, noise(9, 3)).final.controller_state.past
+    state = jc.rollout(system, gpc, cost, noise(9, 3)).final.controller_state
+    past = gpc.counterfactual.opened(state.past, state.recall.recent)
     loss, policy = IdealCost(gpc.counterfactual, past, cost, jnp.int32(9)), jnp.array(noise(2, 10))
     assert_allclose(loss.gradient(policy), jax.grad(loss)(policy))
 

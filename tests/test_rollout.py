@@ -100,7 +100,7 @@ def test_gpc_recovers_the_disturbance_from_the_applied_action():
         gpc,
         jc.L1Cost(),
         w,
-        probe=lambda s: s.controller_state.past.features[:2],
+        probe=lambda s: s.controller_state.recall.recent[:2],
     )
     assert np.mean(np.abs(run.actions) == 0.5) > 0.5
     assert_allclose(run.probed[1:], w[:-1], atol=1e-4)

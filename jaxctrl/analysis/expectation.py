@@ -15,9 +15,9 @@ from jaxctrl.base.schedules import at_step
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.controllers.quadratic import is_quadratic
 from jaxctrl.core.controller import Controller
-from jaxctrl.core.cost import Cost, Scalar, as_cost
+from jaxctrl.core.cost import Cost, Scalar, as_any_cost
 from jaxctrl.core.disturbance import Disturbance, Signal
-from jaxctrl.core.loop import LoopState, advance, check_fit
+from jaxctrl.core.loop import LoopState, advance, check_fit, terminal_cost
 from jaxctrl.core.system import Action, Observation, State, Time
 from jaxctrl.linalg.accuracy import Error, accurate
 from jaxctrl.linalg.dense import Square, solve
@@ -52,7 +52,7 @@ def expected_cost(
         StabilityError: without `steps`, the loop is unstable. NaN under a transformation.
     """
     check_fit(as_linear_system(system), controller)
-    cost, noise = as_cost(cost), as_noise(noise)
+    cost, noise = as_any_cost(cost), as_noise(noise)
     if not is_quadratic(cost):
         raise InputError("expected_cost needs a QuadraticCost. For another, average rollouts.")
     if not controller.is_linear:
@@ -121,13 +121,25 @@ class _Loop(NamedTuple):
             loop = LoopState(t, x, learned, None, None)
             loop, step = advance(self.system, self.controller, self.cost, source, loop)
             after = loop.x, source.errors[1], loop.controller_state
-            return (_flat(after)[0], jnp.concatenate([x, step.action])), (after, step.cost)
+            charged = step.observation if self.cost.on_outputs else x, step.action
+            return (_flat(after)[0], jnp.concatenate(charged)), (after, step.cost)
 
         still = jnp.zeros(n + p, point.dtype)
         ((F, G), (H, _)), (mean, at_mean) = jax.jacfwd(affine, (0, 1), has_aux=True)(point, still)
         blocks = at_step(process, 2, t), at_step(measurement, 2, t + 1)[:p, :p]
         spread = jnp.sum(self.cost.quadratic_weights(t) * (H @ now.covariance @ H.T))
         return mean, F, G @ jax.scipy.linalg.block_diag(*blocks) @ G.T, at_mean + spread
+
+    def at_end(self, end: _Moments, t: Time) -> Scalar:
+        """The mean terminal cost."""
+        point, rebuild = _flat(end.mean)
+
+        def charge(point: Array) -> Scalar:
+            x, error, learned = rebuild(point)
+            source, loop = _Draws(t, x, (error, error)), LoopState(t, x, learned, None, None)
+            return terminal_cost(self.system, self.cost, source, loop)
+
+        return charge(point) + jnp.sum(jax.hessian(charge)(point) * end.covariance) / 2
 
 
 def _flat(tree: PyTree) -> tuple[Float[Array, " size"], Any]:
@@ -150,9 +162,7 @@ def _expectation(loop: _Loop, steps: int | None) -> tuple[Scalar, Error]:
 
     start = loop.start(), RunningSum.zeros((), loop.system.A.dtype)
     (end, paid), _ = jax.lax.scan(step, start, jnp.arange(steps, dtype=jnp.int32))
-    x, last = end.mean[0], jnp.int32(steps)
-    curvature = jax.hessian(loop.cost.at_end)(x, last) * end.covariance[: len(x), : len(x)]
-    total = paid.total + loop.cost.at_end(x, last) + jnp.sum(curvature) / 2
+    total = paid.total + loop.at_end(end, jnp.int32(steps))
     return total, jax.lax.stop_gradient(0 * total)
 
 

@@ -8,14 +8,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxctrl.analysis.minimise import Minimum, as_implicit, minimise
-from jaxctrl.base.checks import as_array, as_count, as_series
+from jaxctrl.base.checks import as_array, as_count, as_series, check_covers
 from jaxctrl.base.errors import DivergenceError, InputError, checked, nan_unless
 from jaxctrl.base.numerics import inverse_root
 from jaxctrl.base.tracing import cast, compiled, float_dtype
 from jaxctrl.controllers.disturbance_action import DisturbanceActionController
 from jaxctrl.controllers.linear import LinearController
-from jaxctrl.controllers.online.features import History
+from jaxctrl.controllers.lqg import LQGController
+from jaxctrl.controllers.online.design import design_loop
+from jaxctrl.controllers.online.features import History, Policy, Recall
 from jaxctrl.controllers.online.nominal import Nominal, nominal_run
+from jaxctrl.controllers.online.observer import Observer
 from jaxctrl.controllers.quadratic import (
     QuadraticModel,
     is_quadratic,
@@ -23,14 +26,16 @@ from jaxctrl.controllers.quadratic import (
     quadratic_model,
 )
 from jaxctrl.core.controller import Controller
-from jaxctrl.core.cost import Cost, Scalar, as_cost, beside, least_slope
-from jaxctrl.core.disturbance import Disturbance
+from jaxctrl.core.cost import Cost, CostView, Scalar, as_any_cost, beside, least_slope
+from jaxctrl.core.disturbance import Disturbance, Recorded
 from jaxctrl.core.rollout import Run, rollout
 from jaxctrl.core.system import Action, State, Time
 from jaxctrl.linalg.dense import cholesky
 from jaxctrl.linalg.lyapunov import is_stable
 from jaxctrl.linalg.riccati import Gain
-from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
+from jaxctrl.models.linear_system import LinearSystem, as_linear_system, as_time_invariant
+from jaxctrl.models.noise import GaussianNoise
+from jaxctrl.models.readout import on_state
 
 _UNSETTLED = (
     "The search for the best controller did not settle. Check that the cost is convex and bounded "
@@ -47,14 +52,19 @@ def best_disturbance_action(
     K: Any = None,
     x0: Any = None,
     offset: bool | None = None,
+    features: Any = (),
+    sensor_errors: Any = None,
+    noise: GaussianNoise | None = None,
+    L: Any = None,
 ) -> DisturbanceActionController:
     """The policy `u_t = -K x_t + sum_i M[i] w_{t-1-i}` of least total cost: the best GPC can play.
 
+    For a plant with outputs, or with `noise` or L given, it is the best that GRC can play.
     The problem is convex, so the minimum is global. For a smooth cost, the result has implicit
     derivatives.
 
     Args:
-        system: the plant, whose state must be seen.
+        system: a linear plant.
         cost: a convex `Cost` or function of (x, u, t).
         w: the (T, n) disturbances, such as a run's `disturbances`.
         memory: how many past disturbances the policy reads.
@@ -62,24 +72,38 @@ def best_disturbance_action(
         x0: the first state; by default zero.
         offset: whether it may follow the cost's reference as GPC does, and add a constant action.
             By default it may if the cost is not least at the origin.
+        features: what else the policy reads, as for GPC.
+        sensor_errors: the (T, p) noise on the observations, if there was any.
+        noise: what GRC's filter assumes.
+        L: the filter's gain, in place of `noise`.
 
     Raises:
         DivergenceError: the search did not settle. Under a transformation M is NaN instead.
     """
-    problem = _read_problem(system, cost, w, x0)
+    problem = _read_problem(as_linear_system(system), cost, w, x0, sensor_errors)
+    from_outputs = system.observes != "state" or noise is not None or L is not None
+    design = design_loop(system, problem.cost, K, from_outputs=from_outputs, noise=noise, L=L)
     may_pull = problem.cost.has_target or not is_quadratic(problem.cost)
     constant = may_pull if offset is None else bool(offset)
-    history = History(system.state_dim, as_count(memory, "memory", least=1), constant)
-    model = quadratic_model(system, problem.cost, K)
-    nominal = nominal_run(system, problem.cost) if constant else None
-    found = _search_policies(problem, model, history, nominal, offset is None and constant)
-    return DisturbanceActionController(
-        system, model.K, *checked(*found, DivergenceError(_UNSETTLED))
+    history = History(system.observation_dim, memory, constant, features)
+    check_covers(len(problem.w), {"system": system.steps, "forecast": history.steps})
+    nominal = nominal_run(system, design.state_cost) if constant else None
+    loop = _Loop(design.observer, design.model.K, history, nominal)
+    found = _search_policies(problem, loop, design.model, offset is None and constant)
+    policy = checked(*found, DivergenceError(_UNSETTLED))
+    return DisturbanceActionController.from_parts(
+        design.observer, design.model.K, history, policy, nominal
     )
 
 
 def best_linear(
-    system: LinearSystem, cost: Any, w: Any, *, x0: Any = None, starts: int = 6
+    system: LinearSystem,
+    cost: Any,
+    w: Any,
+    *,
+    x0: Any = None,
+    starts: int = 6,
+    sensor_errors: Any = None,
 ) -> LinearController:
     """The stabilising gain `u = -K x` of least total cost: the paper's comparator.
 
@@ -87,8 +111,8 @@ def best_linear(
     range from timid to aggressive and include GPC's default. The other arguments and the errors
     are those of `best_disturbance_action`.
     """
-    problem = _read_problem(system, cost, w, x0)
-    model = quadratic_model(system, problem.cost)
+    problem = _read_problem(as_time_invariant(system), cost, w, x0, sensor_errors)
+    model = quadratic_model(system, on_state(system, problem.cost))
     found = _search_gains(problem, model, as_count(starts, "starts", least=1))
     return LinearController(checked(*found, DivergenceError(_UNSETTLED)))
 
@@ -98,15 +122,17 @@ class _Problem(NamedTuple):
     cost: Cost
     w: Float[Array, "T n"]
     x0: State | None
+    sensor_errors: Float[Array, "T p"] | None
 
     def run(self, controller: Controller) -> Run:
         cost = self.cost if is_quadratic(self.cost) else _OffKinks(self.cost)
-        return rollout(self.system, controller, cost, self.w, x0=self.x0)
+        w = self.w if self.sensor_errors is None else Recorded(self.w, self.sensor_errors)
+        return rollout(self.system, controller, cost, w, x0=self.x0)
 
     def pulls(self) -> Bool[Array, ""]:
         """Whether the cost slopes at the origin at any step."""
-        n, m = self.system.B.shape
-        aside = beside(jnp.zeros(n + m, self.w.dtype))
+        n = self.system.observation_dim if self.cost.on_outputs else self.system.state_dim
+        aside = beside(jnp.zeros(n + self.system.action_dim, self.w.dtype))
         slope = jax.grad(lambda z, t: self.cost(z[:n], z[n:], t))
 
         def at(t: Time) -> Array:
@@ -115,10 +141,8 @@ class _Problem(NamedTuple):
         return jnp.any(jax.vmap(at)(jnp.arange(len(self.w), dtype=jnp.int32)) != 0)
 
 
-class _OffKinks(Cost):
+class _OffKinks(CostView):
     """A cost that is charged just beside each point, so that a kink leaves its gradient finite."""
-
-    cost: Cost
 
     def __call__(self, x: State, u: Action, t: Time) -> Scalar:
         return self.cost(beside(x), beside(u), t)
@@ -126,57 +150,67 @@ class _OffKinks(Cost):
     def at_end(self, x: State, t: Time) -> Scalar:
         return self.cost.at_end(beside(x), t)
 
-    @property
-    def steps(self) -> int | None:
-        return self.cost.steps
 
-
-def _read_problem(system: LinearSystem, cost: Any, w: Any, x0: Any) -> _Problem:
-    n = as_time_invariant(system).state_dim
+def _read_problem(system: LinearSystem, cost: Any, w: Any, x0: Any, errors: Any) -> _Problem:
+    n = system.state_dim
     if isinstance(w, Disturbance):
         raise InputError("Hindsight needs the values that w took: pass a run's `disturbances`.")
     w = as_series(w, "w", n)
     as_count(len(w), "The number of rows in w", least=1)
-    return _Problem(system, as_cost(cost), w, None if x0 is None else as_array(x0, "x0", (n,)))
+    x0 = None if x0 is None else as_array(x0, "x0", (n,))
+    errors = None if errors is None else as_series(errors, "sensor_errors", system.observation_dim)
+    return _Problem(system, as_any_cost(cost), w, x0, Recorded(w, errors).sensor_errors)
+
+
+class _Loop(NamedTuple):
+    """All of a policy but its matrix."""
+
+    observer: Observer
+    K: Float[Array, "*T m n"]
+    history: History
+    nominal: Nominal | None
+
+    def features(self, problem: _Problem) -> Float[Array, "T d"]:
+        signals = self.observer.signals(problem.w, problem.sensor_errors, problem.x0)
+
+        def step(recall: Recall, now: tuple[Array, Time]) -> tuple[Recall, Array]:
+            return self.history.push(recall, now[0]), self.history.read(recall, now[1])
+
+        time = jnp.arange(len(signals), dtype=jnp.int32)
+        return jax.lax.scan(step, self.history.init(signals.dtype), (signals, time))[1]
+
+    def playing(self, actions: Float[Array, "T m"]) -> Controller:
+        """The loop, with these actions on top of its own."""
+        if self.nominal is not None:
+            actions += jnp.atleast_2d(self.nominal.offsets(self.K))[: len(actions)]
+        regulator, observer = LinearController(self.K, actions), self.observer
+        if observer.L is None:
+            return regulator
+        mean: Any = observer.init()
+        return LQGController(observer.system, regulator, observer.L, mean, not observer.is_late)
 
 
 @compiled
 def _search_policies(
-    problem: _Problem,
-    model: QuadraticModel,
-    history: History,
-    nominal: Nominal | None,
-    only_if_pulled: bool,
-) -> tuple[tuple[Array, Array | None], Bool[Array, ""]]:
-    """The best M and offset, and whether the search settled."""
-    dtype = float_dtype((problem.system, problem.w))
-    problem, model, nominal = cast((problem, model, nominal), dtype)
-    base = None if nominal is None else nominal.offsets(model.K)
-    fixed, fixed_model, fixed_base = _constant((problem, model, base))
-    rest = history.init(dtype) * (fixed.pulls() if only_if_pulled else 1)
+    problem: _Problem, loop: _Loop, model: QuadraticModel, only_if_pulled: bool
+) -> tuple[Policy, Bool[Array, ""]]:
+    """The best policy, and whether the search settled."""
+    problem, loop, model = cast((problem, loop, model), float_dtype((problem.system, problem.w)))
+    fixed, fixed_loop, model = _constant((problem, loop, model))
+    regressors = fixed_loop.features(fixed)
+    if only_if_pulled:
+        regressors = regressors.at[:, -1].multiply(fixed.pulls())
+    idle = jnp.zeros((len(regressors), fixed.system.action_dim), regressors.dtype)
+    left, right = _action_units(fixed.run(fixed_loop.playing(idle)), model), _whitening(regressors)
 
-    def features(w: Array) -> Float[Array, "T d"]:
-        return jax.lax.scan(lambda f, w: (history.push(f, w), f), rest, w)[1]
+    def total(problem: _Problem, loop: _Loop, whitened: Array, point: Array) -> Scalar:
+        return problem.run(loop.playing(whitened @ (left @ point).T)).total_cost
 
-    regressors = features(fixed.w)
-    left = _action_units(fixed.run(LinearController(fixed_model.K, fixed_base)), fixed_model)
-    right = _whitening(regressors)
-
-    def total(
-        problem: _Problem, K: Gain, base: Array | None, whitened: Array, point: Array
-    ) -> Scalar:
-        actions = whitened @ (left @ point).T
-        if base is not None:
-            actions += jnp.atleast_2d(base)[: len(actions)]
-        return problem.run(LinearController(K, actions)).total_cost
-
-    white = regressors @ right.T
-    start = jnp.zeros((len(left), len(right)), left.dtype)
-    found = minimise(lambda point: total(fixed, fixed_model.K, fixed_base, white, point), start)
-    live = features(problem.w) @ right.T
-    point = as_implicit(lambda point: total(problem, model.K, base, live, point), found.point)
-    M, offset = history.blocks(left @ point @ right)
-    return (M, offset if nominal is None else nominal.offsets(model.K, offset)), found.settled
+    white, start = regressors @ right.T, jnp.zeros((len(left), len(right)), left.dtype)
+    found = minimise(lambda point: total(fixed, fixed_loop, white, point), start)
+    live = loop.features(problem) @ right.T
+    point = as_implicit(lambda point: total(problem, loop, live, point), found.point)
+    return left @ point @ right, found.settled
 
 
 @compiled
@@ -219,7 +253,8 @@ def _action_units(run: Run, model: QuadraticModel) -> Float[Array, "m m"]:
     typical = jnp.mean(jnp.sum(points @ model.weights * points, axis=1))
     typical = jnp.where(typical > 0, typical, jnp.abs(run.total_cost) / len(points))
     size = jnp.sqrt(jnp.where(typical > 0, typical, 1))
-    return size * cholesky(model.curvature)[1].T
+    curvature = model.curvature.mean(axis=0) if model.curvature.ndim == 3 else model.curvature
+    return size * cholesky(curvature)[1].T
 
 
 def _whitening(regressors: Float[Array, "T d"]) -> Float[Array, "r d"]:

@@ -16,6 +16,9 @@ class RunningSum(NamedTuple):
     def zeros(cls, shape: tuple[int, ...], dtype: jnp.dtype) -> "RunningSum":
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
+    def scaled(self, factor: ArrayLike) -> "RunningSum":
+        return RunningSum(factor * self.total, factor * self.lost)
+
     def add(self, term: Array) -> "RunningSum":
         term = term + self.lost
         total = self.total + term

@@ -17,12 +17,13 @@ from jaxctrl.controllers.quadratic import (
     quadratic_model,
     riccati,
 )
-from jaxctrl.core.cost import Scalar, as_cost
+from jaxctrl.core.cost import Scalar
 from jaxctrl.linalg.accuracy import NO_DIGITS, TOLERANCE, Error, accurate
 from jaxctrl.linalg.dense import Square, cholesky
 from jaxctrl.linalg.lyapunov import is_stable
 from jaxctrl.linalg.riccati import Gain, Riccati, stabilising_solution
-from jaxctrl.models.linear_system import LinearSystem
+from jaxctrl.models.linear_system import LinearSystem, as_linear_system
+from jaxctrl.models.readout import on_state
 
 # The gain is ill-conditioned at the least level, so the default design backs off by this factor.
 _BACK_OFF = 1.01
@@ -99,7 +100,7 @@ class _Game(NamedTuple):
 
 
 def _read_game(system: LinearSystem, cost: Any, E: Any) -> _Game:
-    cost = as_cost(cost)
+    cost = on_state(as_linear_system(system), cost)
     if not is_quadratic(cost) or cost.steps is not None or cost.has_target:
         raise InputError("H-infinity design needs a constant QuadraticCost with no reference.")
     model = quadratic_model(system, cost, tolerance=TOLERANCE)

@@ -83,7 +83,7 @@ def lqg(
 
     Args:
         system: the model. With `steps`, it may vary in time, as may the cost and the noise.
-        cost: a quadratic cost on the state and the action.
+        cost: a quadratic cost, on the state or on outputs.
         noise: the noise and the prior that the filter assumes.
         steps: a finite horizon. By default it is infinite, and both gains are the steady ones.
         current: whether `u_t` uses `y_t`, or only the outputs before it. By default it does,

@@ -23,6 +23,7 @@ from jaxctrl.controllers.quadratic import (
 from jaxctrl.core.cost import Cost, as_cost
 from jaxctrl.linalg.accuracy import TOLERANCE
 from jaxctrl.models.linear_system import LinearSystem, as_linear_system
+from jaxctrl.models.readout import on_state
 
 
 @settled
@@ -37,7 +38,7 @@ def lqr(system: LinearSystem, cost: Any, *, steps: int | None = None) -> LinearC
         StabilityError: the plant cannot be stabilised. Under a transformation K is NaN instead.
         PrecisionError: rounding in this dtype could spoil the third digit of the cost to go.
     """
-    system, cost = as_linear_system(system), as_quadratic(cost)
+    cost = as_quadratic(on_state(as_linear_system(system), cost))
     if steps is not None:
         schedule = finite_horizon(system, cost, as_count(steps, "steps", least=1))
         return LinearController(schedule.K, schedule.offsets if cost.has_target else None)

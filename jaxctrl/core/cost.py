@@ -38,6 +38,11 @@ class Cost(eqx.Module):
         """Whether it was given a reference or bounds, so the origin need not be its minimum."""
         return False
 
+    @property
+    def on_outputs(self) -> bool:
+        """Whether its first argument is the observation, and not the state."""
+        return False
+
     def quadratic_weights(self, t: Time | None = None) -> Float[Array, "n+m n+m"] | None:
         """`[[Q, S], [S', R]]` at step t, or averaged over time, if the cost is quadratic."""
         return None
@@ -47,7 +52,12 @@ class Cost(eqx.Module):
         return None
 
     def __add__(self, other: Any) -> "Cost":
-        return WeightedSum((self, as_cost(other)), (1.0, 1.0))
+        other = as_any_cost(other)
+        if other.on_outputs != self.on_outputs:
+            raise InputError(
+                "A cost on outputs cannot be added to one on states. Add them inside OutputCost."
+            )
+        return WeightedSum((self, other), (1.0, 1.0))
 
     def __radd__(self, other: Any) -> "Cost":
         return self if isinstance(other, int) and other == 0 else self + other  # for `sum`
@@ -83,6 +93,10 @@ class WeightedSum(Cost):
     def has_target(self) -> bool:
         return any(term.has_target for term in self.terms)
 
+    @property
+    def on_outputs(self) -> bool:
+        return self.terms[0].on_outputs
+
     def quadratic_weights(self, t: Time | None = None) -> Float[Array, "n+m n+m"] | None:
         weights = [W for term in self.terms if (W := term.quadratic_weights(t)) is not None]
         return self._combine(weights) if len(weights) == len(self.terms) else None
@@ -91,6 +105,51 @@ class WeightedSum(Cost):
         pairs = zip((term.stand_in(n, m) for term in self.terms), self.factors, strict=True)
         known = [pair for pair in pairs if pair[0] is not None]
         return WeightedSum(*zip(*known, strict=True)) if known else None
+
+
+class CostView(Cost):
+    """The base of costs that are another cost, read in another way."""
+
+    cost: Cost
+
+    def __call__(self, x: State, u: Action, t: Time) -> Scalar:
+        return self.cost(x, u, t)
+
+    def at_end(self, x: State, t: Time) -> Scalar:
+        return self.cost.at_end(x, t)
+
+    @property
+    def steps(self) -> int | None:
+        return self.cost.steps
+
+    @property
+    def has_target(self) -> bool:
+        return self.cost.has_target
+
+    @property
+    def on_outputs(self) -> bool:
+        return self.cost.on_outputs
+
+    def quadratic_weights(self, t: Time | None = None) -> Float[Array, "n+m n+m"] | None:
+        return self.cost.quadratic_weights(t)
+
+    def stand_in(self, n: int, m: int) -> Cost | None:
+        return self.cost.stand_in(n, m)
+
+
+class OutputCost(CostView):
+    """The same cost, charged on the observation and the action: `cost(y, u, t)`.
+
+    The observation is the one that the controller gets, sensor noise included. A terminal cost is
+    charged on the observation of the last state, under no action.
+    """
+
+    def __init__(self, cost: Any):
+        self.cost = as_any_cost(cost)
+
+    @property
+    def on_outputs(self) -> bool:
+        return True
 
 
 class FunctionCost(Cost):
@@ -120,20 +179,31 @@ class AdversarialCost(eqx.Module):
         loss: the family, convex in (x, u).
         choose: the adversary. `theta` is any pytree, so it can carry a memory or a random key.
         initial: the `theta` that the first choice sees.
+        on_outputs: charge `loss(y, u, theta)`, on the observation.
     """
 
     loss: Callable[[State, Action, Any], Any]
     choose: Callable[[Any, State, Action, Time], PyTree]
     initial: PyTree
+    on_outputs: bool = eqx.field(static=True)
 
-    def __init__(self, loss: Callable[..., Any], choose: Callable[..., Any], initial: Any):
+    def __init__(
+        self,
+        loss: Callable[..., Any],
+        choose: Callable[..., Any],
+        initial: Any,
+        *,
+        on_outputs: bool = False,
+    ):
+        self.on_outputs = bool(on_outputs)
         self.loss = as_pytree_function(loss, "loss")
         self.choose = as_pytree_function(choose, "choose")
         self.initial = jax.tree.map(jnp.asarray, initial, is_leaf=_is_list_of_numbers)
 
     def chosen(self, theta: PyTree) -> Cost:
         """The cost for one choice."""
-        return as_cost(jax.tree_util.Partial(_at_choice, self.loss, theta))
+        cost = as_cost(jax.tree_util.Partial(_at_choice, self.loss, theta))
+        return OutputCost(cost) if self.on_outputs else cost
 
     def replay(self, thetas: PyTree) -> Cost:
         """The fixed sequence of costs that a run met, from its `cost_parameters`."""
@@ -160,9 +230,20 @@ class _Replay(Cost):
     def steps(self) -> int:
         return len(jax.tree.leaves(self.thetas)[0])
 
+    @property
+    def on_outputs(self) -> bool:
+        return self.family.on_outputs
+
 
 def as_cost(cost: Any) -> Cost:
-    """Accept any function of (x, u, t) as a cost."""
+    """Accept any function of (x, u, t) as a cost on the state and the action."""
+    if (cost := as_any_cost(cost)).on_outputs:
+        raise InputError("This needs a cost on the state, but was given an OutputCost.")
+    return cost
+
+
+def as_any_cost(cost: Any) -> Cost:
+    """`as_cost`, where a cost on outputs will do too."""
     if isinstance(cost, AdversarialCost):
         raise InputError(
             "An AdversarialCost is revealed step by step, so it cannot be used here. Add fixed "

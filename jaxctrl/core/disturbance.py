@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from jaxctrl.base.checks import as_array, as_series, with_shape
+from jaxctrl.base.checks import as_array, as_series, check_covers, with_shape
 from jaxctrl.base.errors import InputError
-from jaxctrl.base.schedules import shortest
+from jaxctrl.base.schedules import at_step, shortest
 from jaxctrl.core.system import Action, Observation, State, Time
 
 Signal = Float[Array, " size"]
@@ -79,12 +79,20 @@ class Disturbance(eqx.Module):
 
 
 class Recorded(Disturbance):
-    """Row t of an array at step t, for combining a record with other disturbances."""
+    """Row t of an array at step t, for combining a record with other disturbances.
+
+    Row t of `sensor_errors` is added to step t's observation. Its last row holds after the end.
+    """
 
     values: Float[Array, "T size"]
+    sensor_errors: Float[Array, "T p"] | None
 
-    def __init__(self, values: Any):
+    def __init__(self, values: Any, sensor_errors: Any = None):
         self.values = as_series(values, "values", "channels")
+        errors = None if sensor_errors is None else as_series(sensor_errors, "sensor_errors", "p")
+        if errors is not None:
+            check_covers(len(self.values), {"record of sensor errors": len(errors)})
+        self.sensor_errors = errors
 
     @property
     def steps(self) -> int:
@@ -92,6 +100,12 @@ class Recorded(Disturbance):
 
     def step(self, state: None, zero: Signal, x: State, u: Action, t: Time) -> tuple[Signal, None]:
         return with_shape(self.values, "The record", ("T", len(zero)))[t], None
+
+    def corrupt(self, state: None, observation: Observation, t: Time) -> Observation:
+        if self.sensor_errors is None:
+            return observation
+        errors = with_shape(self.sensor_errors, "sensor_errors", ("T", len(observation)))
+        return observation + at_step(errors, 1, t)
 
 
 class Sum(Disturbance):

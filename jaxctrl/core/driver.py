@@ -10,7 +10,7 @@ from jaxctrl.base.checks import as_array, as_count
 from jaxctrl.base.errors import DivergenceError, InputError
 from jaxctrl.base.tracing import cast, compiled, float_dtype
 from jaxctrl.core.controller import Controller, Feedback, check_controller
-from jaxctrl.core.cost import Cost, as_cost
+from jaxctrl.core.cost import Cost, as_any_cost
 from jaxctrl.core.system import Action, Observation, Time
 
 
@@ -68,7 +68,7 @@ class Driver:
         observation = self._read(observation)
         action = self.action if applied is None else as_array(applied, "applied", self.action.shape)
         seen, next_seen = (observation, None) if self._seen is None else (self._seen, observation)
-        step = seen, action, next_seen, None if cost is None else as_cost(cost)
+        step = seen, action, next_seen, None if cost is None else as_any_cost(cost)
         result = _update_and_act(self._controller, self._acted, step, np.int32(self.t), self._dtype)
         self._commit(self.t + 1, next_seen, *result)
         return self.action

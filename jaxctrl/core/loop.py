@@ -83,10 +83,24 @@ def advance(
     next_observation = None if late else sense(next_x, None, t + 1)
     feedback = Feedback(t, observation, u, next_observation, charged, revealed=charged is not cost)
     updated = controller.update(acted, feedback)
+    paid = charged(observation if charged.on_outputs else x, u, t)
     return (
         LoopState(t + 1, next_x, updated, disturbance_state, theta),
-        Step(t, x, observation, u, w, charged(x, u, t), theta, acted),
+        Step(t, x, observation, u, w, paid, theta, acted),
     )
+
+
+def terminal_cost(
+    system: System, cost: Cost | AdversarialCost, disturbance: Disturbance, loop: LoopState
+) -> Scalar:
+    """The charge for ending a run here."""
+    t, x = loop.t, loop.x
+    if isinstance(cost, AdversarialCost):
+        return jnp.zeros((), x.dtype)
+    if cost.on_outputs:
+        u = jnp.zeros(system.action_dim, x.dtype) if system.observes == "late output" else None
+        x = disturbance.corrupt(loop.disturbance_state, system.observe(x, u, t), t)
+    return cost.at_end(x, t)
 
 
 def _like(chosen: Any, previous: Any) -> Any:

@@ -14,9 +14,9 @@ from jaxctrl.base.errors import DivergenceError, InputError, is_traced, nan_unle
 from jaxctrl.base.numerics import RunningSum
 from jaxctrl.base.tracing import cast, compiled, float_dtype, vectorised_on_cpu
 from jaxctrl.core.controller import Controller
-from jaxctrl.core.cost import AdversarialCost, Cost, Scalar, as_cost
+from jaxctrl.core.cost import AdversarialCost, Cost, Scalar, as_any_cost
 from jaxctrl.core.disturbance import Disturbance, Signal
-from jaxctrl.core.loop import LoopState, Step, advance, check_fit
+from jaxctrl.core.loop import LoopState, Step, advance, check_fit, terminal_cost
 from jaxctrl.core.system import Action, State, System, Time
 
 # What can be recorded: the field of a Run, and the field of a Step that fills it.
@@ -94,7 +94,7 @@ def rollout(
             alone has `ok` False and a `total_cost` of NaN.
     """
     check_fit(system, controller)
-    cost = cost if isinstance(cost, AdversarialCost) else as_cost(cost)
+    cost = cost if isinstance(cost, AdversarialCost) else as_any_cost(cost)
     disturbance, rows, steps = _read_disturbance(w, steps, system.state_dim)
     x0 = None if x0 is None else system.admit(as_array(x0, "x0", (system.state_dim,)))
     key = None if key is None else as_key(key)
@@ -164,7 +164,7 @@ def _run(
     if "disturbances" in record and rows is not None:
         series["disturbances"] = rows
 
-    terminal = cost.at_end(final.x, final.t) if isinstance(cost, Cost) else jnp.zeros((), dtype)
+    terminal = terminal_cost(system, cost, disturbance, final)
     total = terminal + (series["costs"].sum() if running is None else running.total)
     ok = jnp.isfinite(total) & jnp.isfinite(final.x).all()
     for limit in _limits(parts).values():

@@ -6,7 +6,7 @@ response to the policy's actions. There are two ways to keep the second part.
 
 import abc
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,14 +16,15 @@ from jaxtyping import Array, Float, Int
 
 from jaxctrl.base.errors import is_traced
 from jaxctrl.base.numerics import times
+from jaxctrl.base.schedules import at_step, covered_steps, shortest
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.controllers.online.features import Features, History, Policy
 from jaxctrl.controllers.quadratic import QuadraticModel
-from jaxctrl.core.system import Action, State
+from jaxctrl.core.system import Action, State, Time
 from jaxctrl.linalg.dense import solve
 from jaxctrl.linalg.lyapunov import impulse_response
 from jaxctrl.linalg.riccati import Gain
-from jaxctrl.models.linear_system import LinearSystem
+from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 
 # The share of any input's impulse response that an automatic truncation may leave out.
 _NEGLIGIBLE_TAIL = 0.05
@@ -35,7 +36,7 @@ _SMALL_PRODUCT = 2**14
 class Past(NamedTuple):
     """What a counterfactual remembers of the disturbances."""
 
-    features: Features
+    features: Features | Any  # this step's; None between steps
     natural: State  # the state under K alone
     trace: Array  # what carries the policy's effect on the state
     row: Int[Array, ""] | None = None  # where these features go, if the trace is a ring
@@ -48,15 +49,20 @@ class Counterfactual(eqx.Module):
     """
 
     history: History
-    K: Gain
-    F: Float[Array, "n n"]
+    K: Float[Array, "*T m n"]
+    F: Float[Array, "*T n n"]
+    steady: Float[Array, "n m"]  # where a constant action takes the state
 
     @abc.abstractmethod
     def init(self) -> Past: ...
 
-    def opened(self, past: Past) -> Past:
+    def at(self, t: Time) -> "Counterfactual":
+        """The same with step t's matrices, which the methods below need."""
+        return self
+
+    def opened(self, past: Past, features: Features) -> Past:
         """The past, made ready for this step's reading and for `advance`."""
-        return past
+        return past._replace(features=features)
 
     @abc.abstractmethod
     def advance(self, past: Past, w: State) -> Past: ...
@@ -70,8 +76,8 @@ class Counterfactual(eqx.Module):
 
     def _rest(self, held: Array) -> Past:
         """No disturbance so far. `held` is the trace of a feature that has always been one."""
-        features = self.history.init(self.F.dtype)
-        return Past(features, jnp.zeros_like(self.F[0]), jnp.tensordot(held, features, 0))
+        constant = jnp.asarray(self.history.ranks == 0, held.dtype)
+        return Past(None, jnp.zeros(self.F.shape[-1], held.dtype), jnp.tensordot(held, constant, 0))
 
     def point(self, past: Past, policy: Policy) -> tuple[State, Action]:
         y = past.natural + self._effect(past, policy)
@@ -81,22 +87,30 @@ class Counterfactual(eqx.Module):
 class Exact(Counterfactual):
     """Carries the state's derivative in the policy. A step costs `H n^2 m + n^3 m`."""
 
-    B: Float[Array, "n m"]
-    steady: Float[Array, "n m"]  # where a constant action takes the state
+    B: Float[Array, "*T n m"]
+    is_constant: bool = eqx.field(static=True)
 
     def init(self) -> Past:
         return self._rest(self.steady)
 
+    def at(self, t: Time) -> "Exact":
+        K, F, B = (at_step(matrix, 2, t) for matrix in (self.K, self.F, self.B))
+        return Exact(self.history, K, F, self.steady, B, self.is_constant)
+
     def advance(self, past: Past, w: State) -> Past:
-        # Each lag's derivative is the newest one delayed, so only that goes through F.
-        newest = self.history.newest(past.trace)
+        newest = self._newest(past.trace)
         if len(self.F) * newest.size < _SMALL_PRODUCT:
             decayed = sum(self.F[:, k, None, None] * newest[None, k] for k in range(len(self.F)))
         else:
             decayed = jnp.tensordot(self.F, newest, 1)
-        driven = self.B[:, :, None] * self.history.newest(past.features)[None, None]
-        trace = self.history.delay(past.trace, decayed + driven)
-        return Past(self.history.push(past.features, w), times(self.F, past.natural) + w, trace)
+        trace = decayed + self.B[:, :, None] * self._newest(past.features)[None, None]
+        if self.is_constant:
+            trace = self.history.delay(past.trace, trace)
+        return Past(None, times(self.F, past.natural) + w, trace)
+
+    def _newest(self, columns: Array) -> Array:
+        # In a constant loop each lag's derivative is the newest one delayed, and need not meet F.
+        return self.history.newest(columns) if self.is_constant else columns
 
     def _effect(self, past: Past, policy: Policy) -> State:
         return past.trace.reshape(len(self.F), -1) @ policy.ravel()
@@ -123,11 +137,11 @@ class Truncated(Counterfactual):
     def init(self) -> Past:
         return self._rest(jnp.ones(self._rows, self.F.dtype))._replace(row=jnp.int32(0))
 
-    def opened(self, past: Past) -> Past:
+    def opened(self, past: Past, features: Features) -> Past:
         # XLA updates a buffer in place only if the step's reads all follow the write.
         assert past.row is not None
-        trace = jax.lax.dynamic_update_index_in_dim(past.trace, past.features, past.row, 0)
-        return past._replace(trace=trace)
+        trace = jax.lax.dynamic_update_index_in_dim(past.trace, features, past.row, 0)
+        return past._replace(features=features, trace=trace)
 
     def advance(self, past: Past, w: State) -> Past:
         assert past.row is not None
@@ -135,7 +149,7 @@ class Truncated(Counterfactual):
         if self.expiry is not None:
             natural -= self.expiry @ past.trace[(past.row + 2) % self._rows, : len(w)]
         row = jax.lax.rem(past.row + 1, jnp.int32(self._rows))
-        return Past(self.history.push(past.features, w), natural, past.trace, row)
+        return Past(None, natural, past.trace, row)
 
     def _aligned(self, past: Past) -> Float[Array, "rows m n"]:
         """The responses in the order of the ring's rows."""
@@ -156,9 +170,13 @@ class Truncated(Counterfactual):
 @settled
 @compiled
 def exact(system: LinearSystem, K: Gain, history: History) -> Exact:
-    F = system.A - system.B @ K
-    steady = solve(jnp.eye(len(F), dtype=F.dtype) - F, system.B)
-    return Exact(history, K, F, system.B, steady)
+    if (steps := shortest([system.steps, covered_steps((K, 2))])) is None:
+        F = system.A - system.B @ K
+        steady = solve(jnp.eye(len(F), dtype=F.dtype) - F, system.B)
+        return Exact(history, K, F, steady, system.B, is_constant=True)
+    # A loop that varies has no steady state, so its offset counts from the first step.
+    F = jax.vmap(lambda t: system.at(t).A - system.at(t).B @ at_step(K, 2, t))(jnp.arange(steps))
+    return Exact(history, K, F, jnp.zeros_like(at_step(system.B, 2, 0)), system.B, False)
 
 
 @settled
@@ -166,19 +184,19 @@ def exact(system: LinearSystem, K: Gain, history: History) -> Exact:
 def truncated(
     system: LinearSystem, K: Gain, history: History, horizon: int, expires: bool
 ) -> Truncated:
-    F = system.A - system.B @ K
+    F = as_time_invariant(system).A - system.B @ K
     responses = impulse_response(F, system.B, horizon)[::-1].mT
     responses = jnp.pad(responses, ((0, 1), (0, 0), (0, 0)))  # the present action has none yet
     expiry = jnp.linalg.matrix_power(F, horizon) if expires else None
-    return Truncated(history, K, F, jnp.concatenate([responses, responses]), expiry)
+    return Truncated(history, K, F, responses.sum(axis=0).T, jnp.vstack([responses] * 2), expiry)
 
 
 def cheapest(system: LinearSystem, model: QuadraticModel, history: History) -> Counterfactual:
     """Truncate if that is less work and the tail is known to be negligible; else be exact."""
-    (n, m), H = system.B.shape, history.memory
+    n, m, H = system.state_dim, system.action_dim, history.memory
     # The horizon at which the work is equal. A matrix product's multiplications come cheaper.
     break_even = int(n * m * (1 + n / (4 * H)) / (1 + m / 8))
-    if break_even > H + 1 and not is_traced((system, model)):
+    if break_even > H + 1 and system.steps is None and not is_traced((system, model)):
         tails = np.asarray(_tails(system, model, 4 * break_even))
         # A short ladder of horizons, so that similar plants share their compiled code.
         for rung in range(int(2 * math.log2(break_even / (H + 1))) + 1):

@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, PyTree
 from jaxctrl.base.checks import as_array, as_count, as_positive, with_shape
 from jaxctrl.base.errors import DivergenceError, checked
 from jaxctrl.base.tracing import as_pytree_function, compiled
-from jaxctrl.controllers.online.features import Features, Policy
-from jaxctrl.controllers.online.learner import IdealCost, Learner
+from jaxctrl.controllers.online.features import Policy
+from jaxctrl.controllers.online.learner import IdealCost, Learner, Outcome
 
 
 class OptaxLearner(Learner):
@@ -31,7 +31,7 @@ class OptaxLearner(Learner):
     def policy(self, state: tuple[Policy, optax.OptState]) -> Policy:
         return state[0]
 
-    def update(self, state: Any, loss: IdealCost, upcoming: Features) -> PyTree:
+    def update(self, state: Any, loss: IdealCost, outcome: Outcome) -> PyTree:
         policy, moments = state
         gradient = loss.gradient(policy)
         change, moments = self.recipe.optimizer.update(
@@ -87,7 +87,7 @@ class ProjectedDescent(Learner):
     def policy(self, state: Policy) -> Policy:
         return state
 
-    def update(self, state: Policy, loss: IdealCost, upcoming: Features) -> Policy:
+    def update(self, state: Policy, loss: IdealCost, outcome: Outcome) -> Policy:
         return self.descend(state, loss.gradient(state))
 
 

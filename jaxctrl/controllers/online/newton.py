@@ -1,14 +1,16 @@
-"""GPC's default learner: follow the leader of quadratic models of the ideal costs.
+"""The default learner: follow the leader of quadratic models of the ideal costs.
 
 Step s is modelled by its gradient `g_s` at the policy `M_s` that was played, and by the curvature
-`stiffness W (x) f_s f_s'`, where W is LQR's `R + B'PB` and f the features. For a quadratic cost
-and LQR's gain, that sums to the true Hessian over a long run. Under another gain, f is first passed
-through the loop's response. The models' sum is least at
+`stiffness W (x) f_s f_s'`, where W is LQR's `R + B'PB` and f the features. The gradient includes
+the step's change in LQR's cost to go, which sums to almost nothing over a run and makes the model
+exact for a quadratic cost and LQR's gain. Under another gain, f is first passed through the loop's
+response. The models' sum is least at
 
     leader = (sum M_s f_s f_s' - W^-1 sum g_s / stiffness) (sum f_s f_s' + ridge)^-1
 
-and `trust * leader` is played. Stiffness and trust come from secants of the cost along the
-leader, so neither needs a second derivative or a unit. docs/gpc.md gives the reasons.
+One leader sums all steps and one the recent ones. A blend of them, times a trust, is played.
+Stiffness, blend and trust come from secants of the cost, so none needs a second derivative or a
+unit. docs/gpc.md gives the reasons.
 """
 
 from typing import NamedTuple
@@ -18,172 +20,138 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxctrl.base.numerics import RunningSum, inverse_root, ratio
-from jaxctrl.base.tracing import cast, compiled, in_any_run, settled
-from jaxctrl.controllers.online.features import Features, History, Policy
-from jaxctrl.controllers.online.learner import IdealCost, Learner
+from jaxctrl.base.numerics import ratio
+from jaxctrl.base.tracing import compiled, in_any_run, settled
+from jaxctrl.controllers.online.curvature import Curvature, loop_curvature
+from jaxctrl.controllers.online.design import Design
+from jaxctrl.controllers.online.features import History, Policy
+from jaxctrl.controllers.online.leaders import Block, Leader
+from jaxctrl.controllers.online.learner import IdealCost, Learner, Outcome
 from jaxctrl.controllers.online.secants import Secants, survey
-from jaxctrl.controllers.quadratic import (
-    QuadraticModel,
-    Weights,
-    is_definite,
-    is_quadratic,
-    optimal_model,
-)
-from jaxctrl.core.cost import Cost, Scalar
-from jaxctrl.linalg.dense import inverse
-from jaxctrl.linalg.riccati import Gain
-from jaxctrl.models.linear_system import LinearSystem
+from jaxctrl.core.cost import Scalar
 
-# A factorisation every d / 8 steps costs a multiple of d^2 a step.
+# A fit every d / 8 steps costs a multiple of d^2 a step.
 _FEATURES_PER_STEP = 8
-# The secants of step s count (s / t)^this at step t.
-_SECANT_FADE = 2
+# The steps that the second leader remembers.
+_RECENT = 150
+# The secants of step s count (s / t)^this at step t, and also fade over so many steps.
+_SECANT_FADE, _SECANT_MEMORY = 1, 1000
 # The steps after which an offset that the cost does not ask for is half trusted.
 _OFFSET_PATIENCE = 700
-# A feature whose square exceeds its usual one by this factor has changed its scale.
-_SURPRISE = 16
-# A stiffness that rises by more than this factor at one factorisation had been misjudged.
+# A stiffness that rises by more than this factor at one fit had been misjudged.
 _MISJUDGED = 4
-
-
-class _Block(NamedTuple):
-    """The steps since the last factorisation."""
-
-    features: Float[Array, "k d"]
-    actions: Float[Array, "k m"]
-    gradient: Policy
-
-
-class _Fit(NamedTuple):
-    """The sums over all earlier blocks, and the policy that they lead to."""
-
-    covariance: RunningSum  # flat, or XLA may transpose it at every step to suit LAPACK
-    anchor: RunningSum
-    gradient: RunningSum
-    leader: Policy
-    reach: Features  # the largest square of each feature that the leader is fit to multiply
-    stiffness: Scalar  # what the leader assumed; zero until there is a leader
 
 
 class NewtonState(NamedTuple):
     steps: Int[Array, ""]
-    energy: Features
-    power: Features  # a feature's square, averaged with itself as weight: silence leaves it be
-    block: _Block
-    fit: _Fit
+    block: Block
+    leaders: tuple[Leader, Leader]
+    stiffness: Scalar  # what the leaders assumed; zero until there is one
     secants: Secants
+    strayed: Float[Array, "2 n"]  # how far each leader's actions so far would have moved the state
     pulled: Bool[Array, ""]  # whether the cost has ever sloped at the origin
 
 
 class NewtonLearner(Learner):
     """Needs no step size, and is unchanged by the units of the disturbance and the cost."""
 
-    history: History
-    inverse_curvature: Float[Array, "m m"]
-    weights: Weights
-    gain_error: Gain | None  # LQR's gain less K, if they differ
-    interval: int = eqx.field(static=True)
+    curvature: Curvature
+    ranks: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def is_scale_free(self) -> bool:
+        return True
+
+    @property
+    def _interval(self) -> int:
+        return -(-len(self.ranks) // _FEATURES_PER_STEP)
 
     def init(self, policy: Policy) -> NewtonState:
-        (m, d), k, dtype = policy.shape, self.interval, policy.dtype
-        block = _Block(jnp.zeros((k, d), dtype), jnp.zeros((k, m), dtype), policy)
-        sums = (RunningSum.zeros(shape, dtype) for shape in [(d * d,), (m, d), (m, d)])
-        fit = _Fit(*sums, leader=policy, reach=policy[0], stiffness=policy[0, 0])
-        secants = Secants(*jnp.zeros(len(Secants._fields), dtype))
+        (m, d), k, dtype = policy.shape, self._interval, policy.dtype
+        features = jnp.zeros((k, d), dtype)
+        filtered = None if self.curvature.gain_error is None else features
+        block = Block(features, filtered, jnp.zeros((k, m), dtype), jnp.stack([policy, policy]))
+        leader, secants = Leader.at_rest(policy), Secants.zeros(dtype)
+        strayed = jnp.zeros((2, self.curvature.E.shape[-1]), dtype)
         return NewtonState(
-            jnp.int32(0), policy[0], policy[0], block, fit, secants, jnp.bool_(False)
+            jnp.int32(0), block, (leader, leader), policy[0, 0], secants, strayed, jnp.bool_(False)
         )
 
     def policy(self, state: NewtonState) -> Policy:
-        return state.secants.trust * state.fit.leader
+        lasting, recent = (leader.policy for leader in state.leaders)
+        return state.secants.trust * (lasting + state.secants.blend * (recent - lasting))
 
-    def update(self, state: NewtonState, loss: IdealCost, upcoming: Features) -> NewtonState:
-        features, fit = loss.past.features, state.fit
+    def update(self, state: NewtonState, loss: IdealCost, outcome: Outcome) -> NewtonState:
+        features, curvature = loss.past.features, self.curvature.at(loss.t)
         age = (state.steps + 1).astype(features.dtype)
-        trust = state.secants.trust
 
-        gradient, measured, pulls = survey(loss, fit.leader, trust, self.weights)
-        fade = 1 - _SECANT_FADE / (age + 20)
+        proposed = jnp.stack([leader.policy @ features for leader in state.leaders])
+        # As in the ideal cost, an offset is judged by its steady state.
+        offsets = jnp.stack([leader.policy[:, -1] for leader in state.leaders]) * (0 in self.ranks)
+        held = offsets @ loss.counterfactual.steady.T
+        strayed = state.strayed + held
+        trials = jnp.hstack([strayed, proposed - strayed @ loss.counterfactual.K.T])
+        gradients, measured, pulls = survey(
+            loss, outcome.recovered.w, self.policy(state), trials, state.secants, curvature
+        )
+        fade = 1 - _SECANT_FADE / (age + 20) - 1 / _SECANT_MEMORY
         secants = jax.tree.map(lambda old, new: fade * old + new, state.secants, measured)
 
-        energy = state.energy + features**2
-        power = state.power + ratio(features**2, energy) * (features**2 - state.power)
-        if self.gain_error is not None:
-            features += loss.counterfactual.echo(loss.past, self.gain_error)
-
-        row = state.steps % self.interval
-        block = _Block(
-            jax.lax.dynamic_update_index_in_dim(state.block.features, features, row, 0),
-            jax.lax.dynamic_update_index_in_dim(
-                state.block.actions, trust * fit.leader @ features, row, 0
-            ),
-            jnp.where(row == 0, 0, state.block.gradient) + gradient,
+        filtered = None
+        if curvature.gain_error is not None:
+            filtered = features + loss.counterfactual.echo(loss.past, curvature.gain_error)
+        actions = self.policy(state) @ (features if filtered is None else filtered)
+        row = state.steps % self._interval
+        rows = jax.tree.map(
+            lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, row, 0),
+            state.block[:3],
+            (features, filtered, actions),
         )
-        pulled = state.pulled | pulls
-        due = row == self.interval - 1
+        block = Block(*rows, gradients=jnp.where(row == 0, 0, state.block.gradients) + gradients)
+        pulled, due = state.pulled | pulls, row == self._interval - 1
+        fitted = state.leaders, state.stiffness
 
-        def refit() -> _Fit:
-            new = self._refit(fit, block, secants.stiffness, power, age, pulled)
-            return jax.tree.map(lambda new, old: jnp.where(due, new, old), new, fit)
+        def refit() -> tuple[tuple[Leader, ...], Scalar]:
+            leaders = self._refit(state.leaders, block, secants, age, pulled)
+            new = leaders, secants.safe_stiffness * leaders[0].policy.any()
+            return jax.tree.map(lambda new, old: jnp.where(due, new, old), new, fitted)
 
-        fit = jax.lax.cond(in_any_run(due), refit, lambda: fit)
+        leaders, stiffness = jax.lax.cond(in_any_run(due), refit, lambda: fitted)
         # A leader that went far too far leaves secants that would drown those of the next.
-        overshoot = ratio(fit.stiffness, _MISJUDGED * state.fit.stiffness)
-        secants = jax.tree.map(lambda total: total / jnp.maximum(overshoot, 1) ** 2, secants)
-        # What was learned on a feature says little once it is far larger. Do at once what the
-        # ridge will do at the next factorisation.
-        reach = jnp.maximum(fit.reach, upcoming**2)
-        fit = fit._replace(leader=fit.leader * ratio(fit.reach, reach)[None], reach=reach)
-        return NewtonState(state.steps + 1, energy, power, block, fit, secants, pulled)
+        overshoot = jnp.maximum(ratio(stiffness, _MISJUDGED * state.stiffness), 1)
+        secants = jax.tree.map(lambda total: total / overshoot**2, secants)
+        strayed = (trials @ curvature.dynamics.T - held) / overshoot
+        lasting, recent = (leader.braced(outcome.upcoming) for leader in leaders)
+        return NewtonState(
+            state.steps + 1, block, (lasting, recent), stiffness, secants, strayed, pulled
+        )
 
     def _refit(
         self,
-        fit: _Fit,
-        block: _Block,
-        stiffness: Scalar,
-        power: Features,
+        leaders: tuple[Leader, ...],
+        block: Block,
+        secants: Secants,
         age: Scalar,
         pulled: Array,
-    ) -> _Fit:
-        covariance = fit.covariance.add((block.features.T @ block.features).ravel())
-        anchor = fit.anchor.add(block.actions.T @ block.features)
-        gradient = fit.gradient.add(block.gradient)
+    ) -> tuple[Leader, ...]:
+        def refit(leader: Leader, memory: float) -> Leader:
+            kept = (1 - 1 / memory) ** self._interval
+            prior = self._prior(jnp.minimum(age, memory), pulled)
+            return leader.refit(block, kept, self.curvature.inverse, secants, prior)
 
-        unit = inverse_root(power)[None]
-        scaled = unit.T * covariance.total.reshape(unit.size, -1) * unit
+        return tuple(map(refit, leaders, (float("inf"), _RECENT)))
 
-        # The ridge, in steps of data. Older lags matter less, up to a point. If the cost is least
-        # at the origin, an offset can only fit the disturbance's mean, which takes long to show.
-        lags = jnp.asarray(self.history.lags, power.dtype)
-        on_offset = jnp.where(pulled, 1, _OFFSET_PATIENCE**2 / age)
-        prior = jnp.where(lags > 0, jnp.minimum(lags, 10) ** 3 / 4, on_offset)
-        rounding = len(power) * jnp.finfo(power.dtype).eps * jnp.diag(scaled)
-        factor = jnp.linalg.cholesky(scaled + jnp.diag(prior + rounding), symmetrize_input=False)
-        target = anchor.total - self.inverse_curvature @ gradient.total / stiffness
-        leader = jax.scipy.linalg.cho_solve((factor, True), (target * unit).T).T * unit
-        return _Fit(
-            covariance, anchor, gradient, leader, _SURPRISE * power, stiffness * leader.any()
-        )
+    def _prior(self, steps: Scalar, pulled: Array) -> Float[Array, " d"]:
+        """The ridge, in steps of data. Older lags matter less, up to a point."""
+        ranks = jnp.asarray(self.ranks, steps.dtype)
+        # If the cost is least at the origin, an offset can only fit the disturbance's mean, which
+        # takes long to show.
+        on_offset = jnp.where(pulled, 1, _OFFSET_PATIENCE**2 / steps)
+        return jnp.where(ranks > 0, jnp.minimum(ranks, 10) ** 3 / 8, on_offset)
 
 
 @settled
 @compiled
-def newton_learner(
-    system: LinearSystem, cost: Cost | None, model: QuadraticModel, history: History, K_is_lqr: bool
-) -> NewtonLearner:
+def newton_learner(design: Design, history: History) -> Learner:
     """The default learner for a closed loop."""
-    best, weights = model, model.weights
-    # The gain's unit weights may be far from the cost's own, which the curvature has to follow.
-    stand_in = None if cost is None else cast(cost, weights.dtype).stand_in(*system.B.shape)
-    own = None if stand_in is None or is_quadratic(cost) else stand_in.quadratic_weights()
-    if own is not None:
-        weights, K_is_lqr = own, False
-    if not K_is_lqr:
-        best = optimal_model(system, weights)[0]
-        # LQR has no gain if the weights ignore a mode on the unit circle. K then has to do.
-        found = is_definite(best.curvature)
-        best = jax.tree.map(lambda best, given: jnp.where(found, best, given), best, model)
-    gain_error = None if K_is_lqr else best.K - model.K
-    interval = -(-history.size // _FEATURES_PER_STEP)
-    return NewtonLearner(history, inverse(best.curvature), best.weights, gain_error, interval)
+    return NewtonLearner(loop_curvature(design), tuple(history.ranks.tolist()))

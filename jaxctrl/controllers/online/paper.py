@@ -12,12 +12,12 @@ from jaxctrl.base.checks import as_count, as_positive
 from jaxctrl.base.errors import InputError, checked, is_traced
 from jaxctrl.base.tracing import settled
 from jaxctrl.controllers.online.descent import ProjectedDescent
+from jaxctrl.controllers.online.design import design_loop
 from jaxctrl.controllers.online.features import History, Policy
-from jaxctrl.controllers.online.gpc import GPC, known_cost
-from jaxctrl.controllers.quadratic import quadratic_model
+from jaxctrl.controllers.online.gpc import GPC
 from jaxctrl.linalg.certificate import StrongStability, strong_stability
 from jaxctrl.linalg.projection import clip_singular_values
-from jaxctrl.models.linear_system import LinearSystem
+from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 
 # The ideal cost keeps about H^2 n numbers, and reads them all at every step.
 _MOST_ENTRIES = 2**26
@@ -30,10 +30,10 @@ class SpectralBalls(eqx.Module):
     radii: Float[Array, " H"]
 
     def __call__(self, policy: Policy) -> Policy:
-        M, offset = self.history.blocks(policy)
+        M, *others = self.history.blocks(policy)
         radii = self.radii[:, None, None]
         units = jnp.maximum(radii, jnp.finfo(M.dtype).tiny ** 0.5)  # a far radius can underflow
-        return self.history.join(radii * jax.vmap(clip_singular_values)(M / units), offset)
+        return self.history.join(radii * jax.vmap(clip_singular_values)(M / units), *others)
 
 
 @settled
@@ -66,7 +66,7 @@ def paper_gpc(
         memory: replaces H. It must be given when the plant or K is traced, since it sets shapes.
     """
     steps = as_count(steps, "steps", least=1)
-    K = quadratic_model(system, known_cost(cost), K).K
+    K = design_loop(as_time_invariant(system), cost, K).model.K
     certificate = strong_stability(system.A, system.B, K)
     kappa, gamma = certificate.kappa, certificate.gamma
     if memory is None:

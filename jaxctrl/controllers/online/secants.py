@@ -1,4 +1,4 @@
-"""Measure a convex cost along the line from no policy to a candidate, from its slopes alone."""
+"""Measure a convex cost along the lines between candidate policies, from its slopes alone."""
 
 from typing import NamedTuple
 
@@ -7,73 +7,115 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.numerics import inverse_root, ratio
+from jaxctrl.controllers.online.curvature import Curvature
 from jaxctrl.controllers.online.features import Policy
 from jaxctrl.controllers.online.learner import IdealCost, Point
-from jaxctrl.controllers.quadratic import Weights
 from jaxctrl.core.cost import Scalar, beside, least_slope
+from jaxctrl.core.system import State
+from jaxctrl.linalg.dense import diagonal
 
 # How far beyond the candidate a secant is believed. A cost may be straight up to a kink.
 _MOST_EXTRAPOLATION = 4
 # The share of the line, to either side of the candidate, that counts as close to it.
 _NEAR = 0.1
+_BENEFIT_OF_DOUBT = 1.2
+
+
+class Line(NamedTuple):
+    """A parabola along a line, for the cost and for half the change in LQR's cost to go."""
+
+    bend: Scalar
+    descent: Scalar  # minus the slope at the line's start, as the bend implies it
+    bend_to_go: Scalar
+    descent_to_go: Scalar
+
+    def best_share(self, stiffness: Scalar) -> Scalar:
+        """The point of the line, from zero to one, that would have cost least."""
+        descent = jnp.maximum(self.descent + stiffness * self.descent_to_go, 0)
+        return ratio(descent, jnp.maximum(self.bend + stiffness * self.bend_to_go, descent))
 
 
 class Secants(NamedTuple):
-    """Measurements that can be summed over steps."""
+    """Measurements that can be summed over steps. The candidate is a blend of the two leaders."""
 
-    bend: Scalar  # the cost's curvature along the line
-    near_bend: Scalar  # the same, close to the candidate
-    modelled_bend: Scalar  # the curvature for the quadratic weights
-    descent: Scalar  # minus the slope at no policy, as the bend implies it
+    outward: Line  # from no policy to the candidate
+    across: Line  # from the lasting leader to the recent one
+    near_bend: Scalar  # the outward bend, close to the candidate
+    modelled_bend: Scalar  # the outward bend of the quadratic weights
     steepness: Scalar  # with `height`, a first guess at the stiffness, after Polyak
     height: Scalar
 
+    @classmethod
+    def zeros(cls, dtype: jnp.dtype) -> "Secants":
+        zeros = jnp.zeros(4, dtype)
+        return cls(Line(*zeros), Line(*zeros), *zeros)
+
     @property
     def trust(self) -> Scalar:
-        """The multiple of the candidate, between zero and one, that would have cost least."""
-        descent = jnp.maximum(self.descent, 0)
-        return ratio(descent, jnp.maximum(self.bend, descent))
+        # The sums remember cruder candidates than the present one, so they are rounded up.
+        return jnp.minimum(_BENEFIT_OF_DOUBT * self.outward.best_share(self.stiffness), 1)
+
+    @property
+    def blend(self) -> Scalar:
+        return self.across.best_share(self.stiffness)
 
     @property
     def stiffness(self) -> Scalar:
-        """The cost's curvature as a multiple of the quadratic weights."""
-        guess = ratio(self.steepness, self.height)
-        bend = jnp.maximum(self.bend, jnp.abs(self.descent) / _MOST_EXTRAPOLATION)
+        """The cost's curvature as a multiple of the quadratic weights; zero until it shows."""
+        return ratio(jnp.maximum(self.outward.bend, 0), self.modelled_bend)
+
+    @property
+    def safe_stiffness(self) -> Scalar:
+        """A stiffness to divide a gradient by."""
+        line, guess = self.outward, ratio(self.steepness, self.height)
+        bend = jnp.maximum(line.bend, jnp.abs(line.descent) / _MOST_EXTRAPOLATION)
         # Kinks crowd round a good candidate. Meet their curvature halfway, as few steps show it.
         bend *= jnp.sqrt(jnp.maximum(ratio(self.near_bend, bend), 1))
-        measured = ratio(jnp.where(self.bend > 0, bend, 0), self.modelled_bend)
+        measured = ratio(jnp.where(line.bend > 0, bend, 0), self.modelled_bend)
         # A cost that is zero yet slopes gives no scale. Any candidate then serves to measure one.
         return jnp.where(measured > 0, measured, jnp.where(guess > 0, guess, 1))
 
 
 def survey(
-    loss: IdealCost, candidate: Policy, trust: Scalar, weights: Weights
-) -> tuple[Policy, Secants, Bool[Array, ""]]:
-    """The gradient at `trust * candidate`, the secants, and whether the origin is on a slope."""
-    y = loss.past.natural
-    natural = jnp.concatenate([y, -loss.counterfactual.K @ y])
-    # The point is affine in the policy, so one pass gives it all along the line.
-    undisturbed = loss.past._replace(natural=jnp.zeros_like(y))
-    change, pull_back = jax.vjp(
-        lambda policy: jnp.concatenate(loss.counterfactual.point(undisturbed, policy)), candidate
-    )
-    played = natural + trust * change
-    line = [natural + multiple * change for multiple in (1 - _NEAR, 1, 1 + _NEAR)]
-    slopes, at_origin = _slopes(loss, jnp.stack([natural, played, *line]))
-    at_natural, slope, before, at_candidate, beyond = slopes
+    loss: IdealCost,
+    w: State,
+    policy: Policy,
+    trials: Float[Array, "2 n+m"],
+    known: Secants,
+    curvature: Curvature,
+) -> tuple[Float[Array, "2 m d"], Secants, Bool[Array, ""]]:
+    """Measure one step. `trials` is how far each leader's own actions would have moved the point.
 
-    bend = (at_candidate - at_natural) @ change
-    direction = slope * inverse_root(slope @ slope)
-    value = loss.at(_split(loss, played))
+    Returns the gradients at `policy` of the cost and of half the change in the cost to go, the
+    secants, and whether the origin is on a slope.
+    """
+    y, trust, blend, weights = loss.past.natural, known.trust, known.blend, curvature.weights
+    natural = jnp.concatenate([y, -loss.counterfactual.K @ y])
+    ideal, pull_back = jax.vjp(lambda policy: jnp.concatenate(loss.point(policy)), policy)
+    apart = trials[1] - trials[0]
+    change = trials[0] + blend * apart
+    line = [natural + multiple * change for multiple in (0, trust, 1 - _NEAR, 1, 1 + _NEAR)]
+    slopes, at_origin = _slopes(loss, jnp.stack([ideal, *line, *(natural[None] + trials)]))
+    at_ideal, at_natural, played, before, at_candidate, beyond, at_lasting, at_recent = slopes
+    kick = curvature.E @ w
+
+    def along(start: Array, step: Array, rise: Array, share: Scalar, slope: Array) -> Line:
+        bend, turn = rise @ step, curvature.G @ step
+        return Line(bend, share * bend - slope @ step, turn @ step, -turn @ start - kick @ step)
+
+    downhill = ratio(played, diagonal(weights))
+    direction = downhill * inverse_root(played @ downhill)
+    value = loss.at(loss.charged(_split(loss, line[1])))
     secants = Secants(
-        bend=bend,
+        outward=along(natural, change, at_candidate - at_natural, trust, played),
+        across=along(natural + trials[0], apart, at_recent - at_lasting, blend, at_candidate),
         near_bend=(beyond - before) @ change / (2 * _NEAR),
         modelled_bend=change @ weights @ change,
-        descent=trust * bend - slope @ change,
-        steepness=slope @ slope,
+        steepness=played @ downhill,
         height=2 * jnp.abs(value) * (direction @ weights @ direction),
     )
-    return pull_back(slope)[0], secants, jnp.any(at_origin != 0)
+    (gradients,) = jax.vmap(pull_back)(jnp.stack([at_ideal, curvature.G @ ideal + kick]))
+    return gradients, secants, jnp.any(at_origin != 0)
 
 
 def _slopes(loss: IdealCost, points: Float[Array, "k n+m"]) -> tuple[Array, Array]:
@@ -82,14 +124,17 @@ def _slopes(loss: IdealCost, points: Float[Array, "k n+m"]) -> tuple[Array, Arra
     A run rests exactly at the origin until it is disturbed, and `abs` claims a slope of one there.
     So the origin's slope is the least between those just to either side.
     """
-    aside = beside(jnp.zeros_like(points[0]))[None]
-    slopes = jnp.hstack(jax.vmap(loss.slope)(_split(loss, jnp.vstack([points, aside, -aside]))))
+    charged, pull_back = jax.vjp(
+        lambda points: jnp.hstack(jax.vmap(loss.charged)(_split(loss, points))), points
+    )
+    aside = beside(jnp.zeros_like(charged[0]))[None]
+    slopes = jnp.hstack(jax.vmap(loss.slope)(_split(loss, jnp.vstack([charged, aside, -aside]))))
     least = least_slope(slopes[-2:])
     # A slope that is already zero is kept, and its derivative with it.
-    resting = jnp.all(points == 0, axis=1, keepdims=True) & (slopes[:-2] != 0)
-    return jnp.where(resting, least[None], slopes[:-2]), least
+    resting = jnp.all(charged == 0, axis=1, keepdims=True) & (slopes[:-2] != 0)
+    return pull_back(jnp.where(resting, least[None], slopes[:-2]))[0], least
 
 
-def _split(loss: IdealCost, joined: Float[Array, "*k n+m"]) -> Point:
-    n = len(loss.past.natural)
-    return joined[..., :n], joined[..., n:]
+def _split(loss: IdealCost, joined: Float[Array, "*k size"]) -> Point:
+    m = len(loss.counterfactual.K)
+    return joined[..., :-m], joined[..., -m:]

@@ -1,0 +1,54 @@
+"""A lower bound on the true disturbance, which holds however wrong the model is.
+
+A wrong A and B add a linear function of the state and the action to the recovered disturbance. So
+what is left of it after a regression on those is no larger than the true one, and cannot be the
+controller's own doing.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxctrl.base.tracing import in_any_run
+from jaxctrl.core.cost import Scalar
+from jaxctrl.linalg.dense import unpooled
+
+_BLOCK = 4  # steps between factorisations
+# The steps that the regression remembers, beyond the number of its regressors.
+_MEMORY = 40
+
+
+class Exogenous(NamedTuple):
+    factor: Float[Array, "k k+p"]
+    rows: Float[Array, "block k+p"]
+    energy: Scalar  # of the regression's residuals, a step
+
+    @classmethod
+    def at_rest(cls, regressors: int, channels: int, dtype: jnp.dtype) -> "Exogenous":
+        width = regressors + channels
+        shapes = (regressors, width), (_BLOCK, width), ()
+        return cls(*(jnp.zeros(shape, dtype) for shape in shapes))
+
+    def update(
+        self, row: Float[Array, " k+p"], metric: Float[Array, "p p"], steps: Int[Array, ""]
+    ) -> "Exogenous":
+        """Take in the state, the action and the disturbance of the step after `steps` others."""
+        k, due = len(self.factor), steps % _BLOCK == _BLOCK - 1
+        rows = jax.lax.dynamic_update_index_in_dim(self.rows, row, steps % _BLOCK, 0)
+        rate = _BLOCK / (_MEMORY + k)
+
+        def absorb() -> tuple[Array, Scalar]:
+            factor = _triangle(jnp.vstack([(1 - rate) ** 0.5 * self.factor, rows]))
+            residuals = factor[k:, k:]
+            latest = jnp.sum(residuals @ metric * residuals) / _BLOCK
+            weight = jnp.maximum(rate, _BLOCK / (steps + 1).astype(row.dtype))
+            energy = self.energy + weight * (latest - self.energy)
+            return jnp.where(due, factor[:k], self.factor), jnp.where(due, energy, self.energy)
+
+        factor, energy = jax.lax.cond(in_any_run(due), absorb, lambda: (self.factor, self.energy))
+        return Exogenous(factor, rows, energy)
+
+
+_triangle = unpooled(lambda matrix: jnp.linalg.qr(matrix, mode="r"))

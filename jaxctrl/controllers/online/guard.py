@@ -1,0 +1,216 @@
+"""Fall back toward K when a wrong model makes the learned actions feed on themselves.
+
+A runaway and a real burst both make the recovered disturbance grow, and only a change of action
+can tell them apart. So the guard keeps a ceiling: the highest level that the run is known to reach
+without the learner's help. Far above it, the guard pauses the learner. If the level then falls,
+the learner was at fault and resumes with a smaller share. If not, the ceiling rises.
+
+A burst would be a bad time to pause. So the ceiling also rises at once while the learned actions
+are small beside the level, provided that the true disturbance has just been seen to grow.
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from jaxctrl.base.numerics import inverse_root
+from jaxctrl.base.tracing import compiled, settled
+from jaxctrl.controllers.online.design import Design
+from jaxctrl.controllers.online.exogenous import Exogenous
+from jaxctrl.controllers.online.features import History, Policy
+from jaxctrl.controllers.online.learner import IdealCost, Learner, Outcome
+from jaxctrl.controllers.quadratic import Weights
+from jaxctrl.core.cost import Scalar
+from jaxctrl.linalg.dense import diagonal, solve
+
+# In steps: the levels' averaging, the fading of past actions, and the trust put in a surprise.
+_AVERAGING, _LINGERING, _GRACE = 10, 40, 80
+# Multiples of the ceiling: where a pause starts and ends, and how much w must have grown too.
+_ALARM, _CALM, _LOUDER = 4, 2, 1.5
+# A pause gives up when the level has not halved in this many steps: twice as many next time.
+_PATIENCE = 80
+_SURPRISE = 3  # the growth of the true disturbance that counts as a burst
+_WARIER = 4  # how much smaller the actions must be after each fault, to count as small
+_CUT = 0.35  # what a fault leaves of the share
+_RECOVERY, _SLOWER = 0.002, 3  # the share's growth a step, and how much each fault slows it
+_SPIKE = 10  # no action costs more than this multiple of what is usual
+
+
+class Levels(NamedTuple):
+    """Recent averages, or their ceilings. The first two are in units of the quadratic cost."""
+
+    run: Scalar
+    disturbance: Scalar
+    paid: Scalar
+
+
+class Watch(NamedTuple):
+    """The evidence so far."""
+
+    steps: Int[Array, ""]
+    levels: Levels
+    own: Scalar  # the average price of the learned actions
+    lingering: Scalar  # its fading peak
+    exogenous: Exogenous
+    expected: Scalar  # the exogenous energy at the last surprise or alarm
+    grace: Scalar  # the steps for which that surprise still counts
+
+
+class Verdict(NamedTuple):
+    ceiling: Levels
+    share: Scalar
+    faults: Scalar
+    patience: Scalar
+    wait: Scalar  # the steps that a pause has left; zero outside one
+    alarm: Levels  # at the start of the pause
+    peak: Scalar  # of the level in the pause, since it last halved
+
+
+class GuardState(NamedTuple):
+    """`scale` is the multiple of the learner's policy that is played: one, unless it fell back."""
+
+    inner: PyTree
+    scale: Scalar
+    watch: Watch
+    verdict: Verdict
+
+
+class Guarded(Learner):
+    """A learner whose policy is scaled down when it would do harm. The scale has no derivative."""
+
+    inner: Learner
+    weights: Weights
+    price: Float[Array, "m m"]  # of an action
+    metric: Float[Array, "p p"]  # the price of a disturbance
+    output_weights: Float[Array, "p p"] | None
+    leverage: Scalar  # actions are small if the level is this multiple of their price
+    lagged: int = eqx.field(static=True)
+
+    @property
+    def is_scale_free(self) -> bool:
+        return self.inner.is_scale_free
+
+    def init(self, policy: Policy) -> GuardState:
+        zero = jnp.zeros((), policy.dtype)
+        levels = Levels(zero, zero, zero)
+        exogenous = Exogenous.at_rest(len(self.weights), len(self.metric), policy.dtype)
+        watch = Watch(jnp.int32(0), levels, zero, zero, exogenous, zero, zero + _GRACE)
+        ceiling = levels._replace(paid=zero - jnp.finfo(zero.dtype).max)
+        verdict = Verdict(ceiling, zero + 1, zero, zero + _PATIENCE, zero, levels, zero)
+        return GuardState(self.inner.init(policy), zero + 1, watch, verdict)
+
+    def policy(self, state: GuardState) -> Policy:
+        return state.scale * self.inner.policy(state.inner)
+
+    def update(self, state: GuardState, loss: IdealCost, outcome: Outcome) -> GuardState:
+        inner = self.inner.update(state.inner, loss, outcome)
+        action = self.policy(state) @ loss.past.features
+        # Only what reads the disturbance can leap; an offset is where the cost wants it.
+        upcoming = self.inner.policy(inner)[:, : self.lagged] @ outcome.upcoming[: self.lagged]
+        given = (
+            self._measure(loss, outcome, action),
+            (self.price, self.metric, self.leverage),
+            upcoming,
+        )
+        (levels, own, row), (price, metric, leverage), upcoming = jax.lax.stop_gradient(given)
+
+        watch = _observe(state.watch, levels, own, row, metric)
+        verdict, alarmed = _judge(state.verdict, watch, leverage)
+        # Only a surprise during the pause can end it early.
+        expected = jnp.maximum(watch.expected, alarmed * watch.exogenous.energy)
+        watch = watch._replace(expected=expected, grace=watch.grace * ~alarmed)
+
+        usual = jnp.stack([verdict.ceiling.run, verdict.ceiling.disturbance, watch.lingering]).max()
+        wanted, most = upcoming @ price @ upcoming, _SPIKE * usual
+        limit = jnp.where(wanted > most, jnp.sqrt(most) * inverse_root(wanted), 1)
+        scale = jnp.where(verdict.wait > 0, 0, jnp.minimum(verdict.share, limit))
+        return GuardState(inner, scale, watch, verdict)
+
+    def _measure(self, loss: IdealCost, outcome: Outcome, action: Array) -> tuple[Any, ...]:
+        x, _, signal, residual = outcome.recovered
+        point = x, outcome.applied
+        if loss.nominal is not None:
+            point = x - loss.nominal[0], outcome.applied - loss.nominal[1]
+        z = jnp.concatenate(point)
+        run = z @ self.weights @ z
+        if residual is not None and self.output_weights is not None:
+            run += residual @ self.output_weights @ residual
+        levels = Levels(run, signal @ self.metric @ signal, loss.at(loss.charged(point)))
+        return levels, action @ self.price @ action, jnp.concatenate([x, outcome.applied, signal])
+
+
+def _observe(watch: Watch, now: Levels, own: Scalar, row: Array, metric: Array) -> Watch:
+    weight = 1 / jnp.minimum(watch.steps + 1, _AVERAGING).astype(own.dtype)
+    levels, own = jax.tree.map(
+        lambda old, new: old + weight * (new - old), (watch.levels, watch.own), (now, own)
+    )
+    lingering = jnp.maximum(own, watch.lingering * (1 - 1 / _LINGERING))
+    exogenous = watch.exogenous.update(row, metric, watch.steps)
+    surprised = exogenous.energy > _SURPRISE * watch.expected
+    expected = jnp.where(surprised, exogenous.energy, watch.expected)
+    grace = jnp.where(surprised, _GRACE, jnp.maximum(watch.grace - 1, 0))
+    return Watch(watch.steps + 1, levels, own, lingering, exogenous, expected, grace)
+
+
+def _judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[Array, ""]]:
+    """The next verdict, and whether a pause starts with it."""
+    now, paused = watch.levels, old.wait > 0
+    peak = jnp.maximum(old.peak, now.run)
+    halved = now.run < peak / 2
+    outlasted = paused & (old.wait <= 1) & ~halved
+    small = leverage * _WARIER**old.faults * watch.lingering < now.run
+    believed = (watch.steps <= _AVERAGING) | (small & (watch.grace > 0)) | outlasted
+    ceiling = _pick(believed, jax.tree.map(jnp.maximum, old.ceiling, now), old.ceiling)
+
+    resumed = paused & (now.run < _CALM * ceiling.run) | outlasted
+    at_fault = resumed & (ceiling.run < old.alarm.run / 2) & (now.paid < old.alarm.paid)
+    # A state far from the origin may be what the cost asks for. It is then no dearer than K's.
+    harmless = jnp.maximum(
+        now.run * (now.paid <= ceiling.paid), old.alarm.run * (resumed & ~at_fault)
+    )
+    ceiling = ceiling._replace(run=jnp.maximum(ceiling.run, harmless))
+
+    # Until the first fault, growth is put down to the disturbance unless w has grown with it.
+    louder = (now.disturbance > _LOUDER * ceiling.disturbance) | (old.faults > 0)
+    alarmed = ~paused & louder & (now.run > _ALARM * ceiling.run)
+    wait = jnp.where(alarmed | halved, old.patience, old.wait - 1) * (alarmed | paused & ~resumed)
+    growth = jnp.where(at_fault, _CUT, 1 + _RECOVERY * _SLOWER**-old.faults * ~paused)
+    verdict = Verdict(
+        ceiling=ceiling,
+        share=jnp.minimum(old.share * growth, 1),
+        faults=old.faults + at_fault,
+        patience=jnp.where(outlasted, 2 * old.patience, old.patience),
+        wait=wait,
+        alarm=_pick(alarmed, now, old.alarm),
+        peak=jnp.where(alarmed | halved, now.run, peak),
+    )
+    return verdict, alarmed
+
+
+def _pick(condition: Bool[Array, ""], chosen: Levels, otherwise: Levels) -> Levels:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+@settled
+@compiled
+def guarded(inner: Learner, design: Design, history: History) -> Guarded:
+    model, L, outputs = design.model, design.observer.L, design.output_weights
+    A, B, K, P, price = (
+        matrix.mean(axis=0) if matrix.ndim == 3 else matrix
+        for matrix in (
+            design.observer.system.A,
+            design.observer.system.B,
+            model.K,
+            model.P,
+            model.curvature,
+        )
+    )
+    # The further a held action moves the state, the more of it a wrong model can feed back.
+    moved = solve(jnp.eye(len(A), dtype=A.dtype) - A + B @ K, B)
+    reach = jnp.mean(diagonal(P) @ moved**2 / diagonal(price))
+    leverage = jnp.fmax(jnp.fmin(reach / 4, 8), 0.3)
+    metric = P if L is None or outputs is None else L.T @ P @ L + outputs
+    return Guarded(inner, model.weights, price, metric, outputs, leverage, history.lagged)
