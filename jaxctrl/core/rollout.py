@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
+from jaxctrl.base.checkpoints import checkpointed_scan
 from jaxctrl.base.checks import as_array, as_count, as_key, as_series, check_covers
 from jaxctrl.base.errors import DivergenceError, InputError, is_traced, nan_unless
 from jaxctrl.base.numerics import RunningSum
@@ -157,7 +158,7 @@ def _run(
 
     first = cast(_first_state(parts, dtype, *origin), dtype)
     (final, running), series = vectorised_on_cpu(
-        lambda: jax.lax.scan(body, (first, running), rows, length=steps)
+        lambda: checkpointed_scan(body, (first, running), rows, steps)
     )
     if "states" in record:
         series["states"] = jnp.concatenate([series["states"], final.x[None]])
