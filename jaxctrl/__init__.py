@@ -40,6 +40,8 @@ from jaxctrl.controllers.pid import PID
 from jaxctrl.controllers.planner import BeliefPlanner
 from jaxctrl.controllers.robust import robust_lqr
 from jaxctrl.controllers.separation import SeparationController
+from jaxctrl.controllers.trajectory.ilqr import Plan, ilqr
+from jaxctrl.controllers.trajectory.mpc import MPC
 from jaxctrl.core.controller import Controller, Feedback
 from jaxctrl.core.cost import AdversarialCost, Cost
 from jaxctrl.core.disturbance import Disturbance
@@ -69,11 +71,14 @@ from jaxctrl.models.bilinear_system import BilinearSystem
 from jaxctrl.models.costs import HuberCost, L1Cost, QuadraticCost, SoftBounds
 from jaxctrl.models.interchange import from_statespace, to_control, to_scipy
 from jaxctrl.models.linear_system import LinearSystem
+from jaxctrl.models.linearization import linearize
 from jaxctrl.models.noise import GaussianNoise
+from jaxctrl.models.nonlinear_system import NonlinearSystem
 from jaxctrl.models.saturation import Saturated
 
 __all__ = [
     "GPC",
+    "MPC",
     "PID",
     "AdaptiveLQR",
     "AdversarialCost",
@@ -105,7 +110,9 @@ __all__ = [
     "LinearSystem",
     "LoopState",
     "MarkovEstimate",
+    "NonlinearSystem",
     "OpenLoop",
+    "Plan",
     "PrecisionError",
     "QuadraticCost",
     "RecursiveDynamics",
@@ -138,12 +145,14 @@ __all__ = [
     "identify_bilinear",
     "identify_dynamics",
     "identify_markov",
+    "ilqr",
     "is_controllable",
     "is_observable",
     "kalman_filter",
     "kalman_predictor",
     "kalman_smoother",
     "least_hinf_level",
+    "linearize",
     "lqg",
     "lqr",
     "markov_parameters",

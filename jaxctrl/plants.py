@@ -1,5 +1,6 @@
 """Ready-made plants."""
 
+from jaxctrl.models.pendulums import cart_pole, pendulum
 from jaxctrl.models.plants import (
     double_integrator,
     mass_spring_chain,
@@ -7,4 +8,11 @@ from jaxctrl.models.plants import (
     three_state_benchmark,
 )
 
-__all__ = ["double_integrator", "mass_spring_chain", "thermal_building", "three_state_benchmark"]
+__all__ = [
+    "cart_pole",
+    "double_integrator",
+    "mass_spring_chain",
+    "pendulum",
+    "thermal_building",
+    "three_state_benchmark",
+]

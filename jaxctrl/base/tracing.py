@@ -67,6 +67,25 @@ def as_pytree_function(function: Any, name: str) -> Callable[..., Any]:
     return jax.tree_util.Partial(function) if is_leaf else function
 
 
+class Packed(eqx.Module):
+    """A pytree with only its arrays as leaves, as plain `jit`, `vmap` and `grad` need.
+
+    An `eqx.nn.MLP`, say, has its activation function for a leaf.
+    """
+
+    arrays: Any
+    rest: tuple[tuple[Any, ...], Any] = eqx.field(static=True)
+
+    def __init__(self, tree: Any):
+        self.arrays, rest = eqx.partition(tree, eqx.is_array)
+        leaves, structure = jax.tree.flatten(rest)
+        self.rest = tuple(leaves), structure
+
+    def unpacked(self) -> Any:
+        leaves, structure = self.rest
+        return eqx.combine(self.arrays, jax.tree.unflatten(structure, leaves))
+
+
 def float_dtype(tree: Any) -> jnp.dtype:
     """The dtype that the tree's floating-point JAX arrays promote to. Scalars have no say."""
     leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array) and leaf.ndim]
@@ -76,6 +95,16 @@ def float_dtype(tree: Any) -> jnp.dtype:
 def cast(tree: Result, dtype: DTypeLike) -> Result:
     """Give every floating-point leaf one dtype."""
     return jax.tree.map(lambda x: jnp.asarray(x, dtype) if eqx.is_inexact_array(x) else x, tree)
+
+
+def constant(tree: Result) -> Result:
+    """`stop_gradient`, for a tree whose leaves need not all be arrays."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
+
+
+def choose(condition: Bool[Array, ""], first: Result, second: Result) -> Result:
+    """`jnp.where`, for trees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
 
 def only_if(condition: Bool[Array, ""], update: Callable[[Result], Result], tree: Result) -> Result:

@@ -34,9 +34,13 @@ class Riccati(NamedTuple):
         """`R + B'PB`, the price of departing from the best action for one step."""
         return self.R + product(self.B.T, P, self.B)
 
+    def coupling(self, P: Square) -> Gain:
+        """`B'PA + S'`, by which the state tilts that price."""
+        return product(self.B.T, P, self.A) + self.S.T
+
     def gain(self, P: Square) -> Gain:
         """The best `u = -K x` when the next state costs P."""
-        return solve(self.curvature(P), product(self.B.T, P, self.A) + self.S.T)
+        return solve(self.curvature(P), self.coupling(P))
 
     def closed(self, K: Gain) -> Square:
         return self.A - product(self.B, K)

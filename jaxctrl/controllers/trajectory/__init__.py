@@ -1,0 +1,1 @@
+"""Trajectory optimisation for nonlinear plants: iLQR, and predictive control built on it."""

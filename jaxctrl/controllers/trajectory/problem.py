@@ -1,0 +1,138 @@
+"""A finite-horizon control problem, and its derivatives along a trajectory."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxctrl.base.numerics import times
+from jaxctrl.core.controller import Controller
+from jaxctrl.core.cost import Cost, Scalar
+from jaxctrl.core.loop import LoopState, advance
+from jaxctrl.core.system import Action, State, System, Time
+from jaxctrl.linalg.dense import Square
+from jaxctrl.models.disturbances import Constant
+from jaxctrl.models.saturation import Limits, clip
+
+States = Float[Array, "T+1 n"]
+Actions = Float[Array, "T m"]
+Weights = Float[Array, "T n+m n+m"]
+
+
+class Trajectory(NamedTuple):
+    """A run, and what is known of the optimum about it."""
+
+    states: States
+    actions: Actions
+    costates: States  # the slope of the cost to go
+    gains: Float[Array, "T m n"]
+    held: Bool[Array, "T m"]  # the actions that stay on a limit
+
+
+class Expansion(NamedTuple):
+    """`dx' = A dx + B du + drift`, at a cost of `z' weights z + q' dx + r' du` for z = (dx, du)."""
+
+    A: Float[Array, "T n n"]
+    B: Float[Array, "T n m"]
+    weights: Weights
+    q: Float[Array, "T n"]
+    r: Actions
+    end: tuple[Square, State]  # the last state's weight and slope
+    drift: Float[Array, "T n"] | None = None
+
+
+class Problem(eqx.Module):
+    """What to optimise. Whatever the user's functions captured is among its leaves."""
+
+    transition: Callable[[State, Action, Time], tuple[State, Scalar]]
+    terminal: Callable[[State], Scalar]
+    x0: State
+    time: Int[Array, " T"]
+    limits: Limits | None
+
+    def follow(self, about: Trajectory, actions: Actions) -> tuple[Trajectory, Array, Array]:
+        """Play the actions with feedback about a trajectory: the run, its costs, and if finite."""
+
+        def step(x: State, row: tuple) -> tuple[State, tuple]:
+            planned, action, K, t = row
+            u = clip(action - times(K, x - planned), self.limits)
+            return self.transition(x, u, t)[0], (x, u)
+
+        rows = about.states[:-1], actions, about.gains, self.time
+        last, (states, played) = jax.lax.scan(step, self.x0, rows)
+        states = jnp.concatenate([states, last[None]])
+        costs = self.costs(states, played)
+        finite = jnp.isfinite(costs.sum()) & jnp.isfinite(states).all()
+        return about._replace(states=states, actions=played), costs, finite
+
+    def costs(self, states: States, actions: Actions) -> Float[Array, " T+1"]:
+        stages = jax.vmap(self.transition)(states[:-1], actions, self.time)[1]
+        return jnp.append(stages, self.terminal(states[-1]))
+
+    def slopes(self, states: States, actions: Actions) -> tuple[States, Actions]:
+        return jax.grad(lambda z: self.costs(*z).sum())((states, actions))
+
+    def expand(self, about: Trajectory) -> Expansion:
+        """The linear-quadratic model that leaves out the curvature of the dynamics."""
+        states, actions = about[:2]
+        moves = jax.jacfwd(lambda x, u, t: self.transition(x, u, t)[0], (0, 1))
+        A, B = jax.vmap(moves)(states[:-1], actions, self.time)
+        weights = self._half_hessians(lambda step, _: step[1], about)
+        q, r = self.slopes(states, actions)
+        end = jax.hessian(self.terminal)(states[-1]) / 2, q[-1]
+        return Expansion(A, B, weights, q[:-1], r, end)
+
+    def bends(self, about: Trajectory) -> Weights:
+        """What the curvature of the dynamics adds to the weights."""
+        return self._half_hessians(lambda step, costate: jnp.sum(costate * step[0]), about)
+
+    def _half_hessians(self, read: Callable[..., Scalar], about: Trajectory) -> Weights:
+        n = len(self.x0)
+
+        def value(z: Array, costate: State, t: Time) -> Scalar:
+            return read(self.transition(z[:n], z[n:], t), costate) / 2
+
+        points = jnp.hstack([about.states[:-1], about.actions])
+        return jax.vmap(jax.hessian(value))(points, about.costates[1:], self.time)
+
+
+class _Play(Controller):
+    """Plays the action that is its state."""
+
+    def act(self, state: Action, observation: Any, t: Time) -> tuple[Action, Action]:
+        return state, state
+
+
+def pose(
+    system: System, cost: Cost, limits: Limits | None, x0: State, start: Time, steps: int
+) -> Problem:
+    """The problem of steering the undisturbed loop, for parts that have one dtype."""
+
+    @jax.jit
+    def transition(x: State, u: Action, t: Time) -> tuple[State, Scalar]:
+        after, step = advance(system, _Play(), cost, Constant(0), LoopState(t, x, u, None, None))
+        return after.x, step.cost
+
+    def terminal(x: State) -> Scalar:
+        return cost.at_end(x, start + steps)
+
+    start, u = jnp.int32(start), jnp.zeros(system.action_dim, x0.dtype)
+    return Problem(
+        eqx.filter_closure_convert(transition, x0, u, start),
+        eqx.filter_closure_convert(terminal, x0),
+        x0,
+        start + jnp.arange(steps, dtype=jnp.int32),
+        limits,
+    )
+
+
+def first_guess(x0: State, actions: Actions) -> Trajectory:
+    """Actions without feedback, and a state that stays where it is."""
+    states = jnp.broadcast_to(x0, (len(actions) + 1, len(x0)))
+    gains = jnp.zeros((*actions.shape, len(x0)), x0.dtype)
+    return Trajectory(
+        states, actions, jnp.zeros_like(states), gains, jnp.zeros(actions.shape, bool)
+    )

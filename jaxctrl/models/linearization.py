@@ -1,0 +1,67 @@
+"""Linear models of any plant, by automatic differentiation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxctrl.base.checks import as_array, as_count, as_series, check_covers
+from jaxctrl.base.errors import InputError, checked, is_traced
+from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
+from jaxctrl.core.system import Action, State, System, Time, wrong_system
+from jaxctrl.models.linear_system import LinearSystem
+from jaxctrl.models.saturation import unsaturated
+
+
+def linearize(system: System, x: Any = None, u: Any = None, *, t: Any = 0) -> LinearSystem:
+    """The model of small deviations from a point, or from a trajectory.
+
+    It holds only the Jacobians. About a point that is not an equilibrium, the drift is left out.
+
+    Args:
+        system: any plant. Actuator limits are ignored.
+        x: a state, by default zero. Or a row for each step, with or without the last state, as in
+            `run.states`; the result then varies in time.
+        u: an action, by default zero; or a row for each step.
+        t: the index of the step, or of the trajectory's first.
+
+    Raises:
+        InputError: the plant has no finite derivative there.
+    """
+    system = unsaturated(as_system(system))[0]
+    n, m = system.state_dim, system.action_dim
+    x = as_array(jnp.zeros(n, float_dtype(system)) if x is None else x, "x", (n,), ("T", n))
+    u = jnp.zeros((*x.shape[:-1], m), x.dtype) if u is None else u
+    u = as_array(u, "u", (m,)) if x.ndim == 1 else as_series(u, "u", m)
+    if x.ndim == 2 and len(x) - len(u) not in (0, 1):
+        raise InputError(f"u has {len(u)} rows, so x needs that or one more, but has {len(x)}.")
+    if not is_traced(t):
+        check_covers(as_count(t, "t") + (len(u) if x.ndim == 2 else 1), {"system": system.steps})
+    (A, B, C, D), finite = _jacobians(system, x, u, jnp.int32(t))
+    error = InputError("The plant's derivative is not finite there. Choose a point off its kinks.")
+    return LinearSystem(*checked((A, B, C, D), finite, error), dt=getattr(system, "dt", None))
+
+
+def as_system(system: Any) -> System:
+    """Refuse anything but a plant."""
+    if not isinstance(system, System):
+        raise wrong_system(system, "jaxctrl.System")
+    return system
+
+
+@settled
+@compiled
+def _jacobians(system: System, x: Array, u: Array, t: Time) -> tuple[tuple, Array]:
+    system, x, u = cast((system, x, u), float_dtype((system, x, u)))
+    late = system.observes == "late output"
+
+    def respond(x: State, u: Action, t: Time) -> tuple[State, Array]:
+        return system.step(x, u, jnp.zeros_like(x), t), system.observe(x, u if late else None, t)
+
+    slopes = jax.jacfwd(respond, (0, 1))
+    if x.ndim == 2:
+        slopes, x, t = jax.vmap(slopes), x[: len(u)], t + jnp.arange(len(u), dtype=t.dtype)
+    (A, B), (C, D) = slopes(x, u, t)
+    finite = jnp.stack([jnp.isfinite(matrix).all() for matrix in (A, B, C, D)]).all()
+    return (A, B, None if system.observes == "state" else C, D if late else None), finite
