@@ -16,7 +16,9 @@ from jaxctrl.analysis.structure import (
     observability_matrix,
     poles,
 )
+from jaxctrl.analysis.training import Training, train
 from jaxctrl.analysis.two_step import TwoStepCost, TwoStepSolution, two_step_cost, two_step_solution
+from jaxctrl.analysis.worst_case import WorstCase, worst_disturbance
 from jaxctrl.base.errors import (
     DivergenceError,
     InfeasibleError,
@@ -31,11 +33,13 @@ from jaxctrl.controllers.hinf import HInfinityController, hinf, least_hinf_level
 from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.lqg import LQGController, lqg
 from jaxctrl.controllers.lqr import lqr
+from jaxctrl.controllers.module import ModuleController
 from jaxctrl.controllers.online.descent import ogd_with_memory
 from jaxctrl.controllers.online.gpc import GPC
 from jaxctrl.controllers.online.learner import Learner
 from jaxctrl.controllers.online.paper import paper_gpc
 from jaxctrl.controllers.open_loop import OpenLoop
+from jaxctrl.controllers.operating_point import Shifted, around
 from jaxctrl.controllers.pid import PID
 from jaxctrl.controllers.planner import BeliefPlanner
 from jaxctrl.controllers.robust import robust_lqr
@@ -110,6 +114,7 @@ __all__ = [
     "LinearSystem",
     "LoopState",
     "MarkovEstimate",
+    "ModuleController",
     "NonlinearSystem",
     "OpenLoop",
     "Plan",
@@ -119,14 +124,18 @@ __all__ = [
     "Run",
     "Saturated",
     "SeparationController",
+    "Shifted",
     "SoftBounds",
     "StabilityError",
     "SteadyKalman",
     "Step",
     "StrongStability",
     "System",
+    "Training",
     "TwoStepCost",
     "TwoStepSolution",
+    "WorstCase",
+    "around",
     "best_disturbance_action",
     "best_linear",
     "controllability_gramian",
@@ -173,6 +182,8 @@ __all__ = [
     "system_distance",
     "to_control",
     "to_scipy",
+    "train",
     "two_step_cost",
     "two_step_solution",
+    "worst_disturbance",
 ]

@@ -4,7 +4,7 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxctrl.base.checks import check_covers
 from jaxctrl.base.errors import InputError
@@ -53,6 +53,10 @@ class LQGController(Controller):
     @property
     def is_linear(self) -> bool:
         return True
+
+    @property
+    def trainable(self) -> PyTree:
+        return self.regulator, self.filter_gain
 
     def init(self) -> State:
         return self.initial_mean

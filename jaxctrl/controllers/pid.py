@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxctrl.base.checks import as_array, as_box, as_positive
 from jaxctrl.base.numerics import times
@@ -80,6 +80,10 @@ class PID(Controller):
     @property
     def is_linear(self) -> bool:
         return self.limits is None
+
+    @property
+    def trainable(self) -> PyTree:
+        return self.kp, self.ki, self.kd
 
     def init(self) -> PIDState:
         output = jnp.zeros_like(self.kp[0])

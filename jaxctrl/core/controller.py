@@ -57,6 +57,11 @@ class Controller(eqx.Module):
         """Whether `act` and `update` are affine in the observations, the action and its state."""
         return False
 
+    @property
+    def trainable(self) -> PyTree:
+        """The fields that `train` adjusts by default. It refuses any that hold a model or cost."""
+        return self
+
     def init(self) -> PyTree:
         """The state before the first step."""
         return None

@@ -125,3 +125,4 @@ def _thin_svd(matrix: Float[Array, "r c"]) -> tuple[Array, Array, Array]:
 
 svd = differentiable(unpooled, _thin_svd)
 singular_values = differentiable(unpooled, jnp.linalg.svdvals)
+pseudo_inverse = differentiable(unpooled, lambda matrix: jnp.linalg.pinv(matrix))

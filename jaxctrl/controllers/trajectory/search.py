@@ -112,7 +112,7 @@ def _definite_sweep(
 ) -> tuple[Sweep, Count]:
     """The sweep with the least caution, from the present one up, that has a minimum."""
     about, wanted = now.trajectory, in_any_run(now.caution < _CONVEX)
-    bends = jax.lax.cond(wanted, problem.bends, lambda _: jnp.zeros_like(model.weights), about)
+    bends = jax.lax.cond(wanted, lambda: problem.bends(about), lambda: 0 * model.weights)
     exact, convex = model.weights + bends, jax.vmap(_convex)(model.weights)
 
     def attempt(caution: Count) -> tuple[Sweep, Count]:
