@@ -21,11 +21,11 @@ Signal = Float[Array, "T k"]
 
 # The axes over which each kind of bound takes the Euclidean norm.
 _AXES = {"step": (1,), "channel": (), "run": (0, 1)}
-_ROUND = 20  # iterations between tests of progress
-# The search stops when a round adds less than this share to what every start has gained.
-_SETTLED = 1e-5
-# Steps are in units of the bound. A far longer one ends where the gradient points, whatever its
-# start, which for a convex cost is always a gain.
+# The shares of the iterations at which the first two phases of a search end.
+_RELAXED_SHARE, _ROAM_SHARE = 0.15, 0.6
+# Roaming begins with steps of this multiple of the bound, at the momentum of a streak this long.
+_ROAM_STEP, _ROAM_STREAK = 0.3, 12
+# A step this long ends where the gradient points, which for a convex cost is always a gain.
 _LONGEST_STEP = 1e3
 
 
@@ -70,7 +70,7 @@ def worst_disturbance(
         disturbance_matrix: E; by default the identity.
         x0: the first state.
         starts: how many searches to run at once, from sinusoids and from white noise.
-        iterations: the most gradient steps that each gets.
+        iterations: the gradient steps that each gets.
         key: seeds the starts.
 
     Raises:
@@ -90,8 +90,8 @@ def worst_disturbance(
     count = as_count(iterations, "iterations", least=1)
     worst, ok = _search((system, controller, cost), (E, bound, x0), key, shape, per, count)
     error = DivergenceError(
-        "The run or its gradient is not finite even with no disturbance, or at every start. Check "
-        "that the controller stabilises this plant, and that the cost is finite."
+        "The undisturbed run is not finite, or no start has a finite gradient. Check that the "
+        "controller stabilises this plant, and that the cost and its gradient are finite."
     )
     return checked(worst, ok, error)
 
@@ -108,20 +108,16 @@ def _search(
         run = rollout(*parts, w, x0=x0, record=())
         return WorstCase(w, signal, run.total_cost), run
 
-    def rate(unit: Signal) -> tuple[Scalar, Signal]:
-        value, slope = jax.value_and_grad(lambda unit: disturb(unit)[0].total_cost)(unit)
-        return constant((jnp.where(jnp.isnan(value), jnp.inf, value), slope))
+    def ascend(start: Signal, relax: Array) -> _Climber:
+        return _ascend(lambda unit: disturb(unit)[0].total_cost, _AXES[per], start, relax, count)
 
-    def norms(unit: Signal) -> Array:
-        return jnp.sum(unit**2, axis=_AXES[per], keepdims=True)
-
-    starts = jax.vmap(lambda start: start * inverse_root(norms(start)))(_starts(key, shape, dtype))
-    best = _ascend(rate, norms, starts, count)
-    unit = best.point[jnp.argmax(best.value)]
-    worst, runs = jax.vmap(disturb)(jnp.stack([unit, jnp.zeros_like(unit)]))
-    worst = jax.tree.map(lambda pair: pair[0], worst)
-    worst = worst._replace(total_cost=jnp.where(runs.ok[0], worst.total_cost, jnp.inf))
-    return worst, runs.ok[1] & (~runs.ok[0] | jnp.isfinite(best.slope).all(axis=(1, 2)).any())
+    tops = jax.vmap(ascend)(_starts(key, shape, dtype), jnp.arange(shape[0]) % 4 < 2)
+    unit = tops.point[jnp.argmax(tops.value)]
+    # The undisturbed run tells a disturbance that breaks the loop from a loop that was broken.
+    pair, runs = jax.vmap(disturb)(jnp.stack([unit, jnp.zeros_like(unit)]))
+    total = jnp.where(runs.ok[0], pair.total_cost[0], jnp.inf)
+    ok = runs.ok[1] & (~runs.ok[0] | jnp.isfinite(tops.slope).all(axis=(1, 2)).any())
+    return WorstCase(pair.disturbances[0], pair.signal[0], total), ok
 
 
 def _starts(key: PRNGKeyArray, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
@@ -140,33 +136,54 @@ class _Climber(NamedTuple):
     slope: Signal
     goal: Signal  # where the last step would have ended without momentum
     length: Scalar
-    streak: Scalar  # how many steps in a row have gained
+    streak: Scalar  # how many steps in a row were kept
 
 
-def _ascend(rate: Callable, norms: Callable, starts: Array, count: int) -> _Climber:
-    """Projected gradient ascent with Nesterov's momentum. A step that loses is taken back."""
+def _ascend(
+    total: Callable[[Signal], Scalar],
+    axes: tuple[int, ...],
+    start: Signal,
+    relax: Array,
+    count: int,
+) -> _Climber:
+    """Projected gradient ascent in the unit ball, with Nesterov's momentum, in three phases.
 
-    def project(point: Signal) -> Signal:
-        return point / jnp.sqrt(jnp.maximum(norms(point), 1))
+    With `relax`, the first bounds only the energy, which leads to a linear loop's worst frequency.
+    In the second it roams, with steps of a set length that are kept even if they lose: a learning
+    controller's cost is full of small ridges. The third keeps only gains on the best point met.
+    """
 
-    def climb(now: _Climber) -> _Climber:
-        slope = jnp.nan_to_num(ratio(now.slope, jnp.abs(now.slope).max()))
-        goal = project(now.point + now.length * slope * inverse_root(norms(slope).mean()))
+    def step(carry: tuple[_Climber, _Climber], progress: Scalar) -> tuple[tuple, None]:
+        (roaming, best), relaxed = carry, relax & (progress < _RELAXED_SHARE)
+
+        def squares(signal: Signal) -> Array:
+            each = jnp.sum(signal**2, axis=axes, keepdims=True)
+            return jnp.where(relaxed, each.mean(), each)
+
+        def project(signal: Signal) -> Signal:
+            return signal / jnp.sqrt(jnp.maximum(squares(signal), 1))
+
+        roam = _ROAM_STEP * jnp.maximum(1 - progress / _ROAM_SHARE, 0) ** 2
+        roam, streak = jnp.where(relaxed, _LONGEST_STEP, roam), 0 * roam + _ROAM_STREAK
+        now = choose(roam > 0, roaming._replace(length=roam, streak=streak), best)
+        slope = ratio(now.slope, jnp.abs(now.slope).max())
+        goal = project(
+            now.point + now.length * jnp.nan_to_num(slope * inverse_root(squares(slope)))
+        )
         trial = project(goal + now.streak / (now.streak + 3) * (goal - now.goal))
-        value, slope = rate(trial)
+        value, slope = constant(jax.value_and_grad(total)(trial))
+        value = jnp.where(jnp.isnan(value), jnp.inf, value)
+
         longer = jnp.minimum(2 * now.length, _LONGEST_STEP)
+        reached = _Climber(trial, value, slope, goal, longer, now.streak + 1)
         shorter = jnp.where(now.streak > 1, now.length, jnp.minimum(now.length, 4) / 4)
-        gained = _Climber(trial, value, slope, goal, longer, now.streak + 1)
-        return choose(value > now.value, gained, now._replace(length=shorter, streak=0 * shorter))
+        stayed = best._replace(length=shorter, streak=0 * shorter)
+        return (reached, choose((value > best.value) & ~relaxed, reached, stayed)), None
 
-    def run_round(carry: tuple) -> tuple:
-        done, _, before = carry
-        end = jnp.minimum(done + _ROUND, count + 1)
-        after = jax.lax.fori_loop(done, end, lambda _, now: jax.vmap(climb)(now), before)
-        gaining = after.value - before.value > _SETTLED * jnp.abs(after.value)
-        return end, gaining.any() & jnp.isfinite(after.value).all(), after
-
-    # The first step has no slope to follow, and only rates the starts.
-    zero = jnp.zeros_like(starts[:, 0, 0])
-    first = _Climber(starts, zero - jnp.inf, 0 * starts, starts, zero + 1, zero)
-    return jax.lax.while_loop(lambda c: c[1] & (c[0] <= count), run_round, (0, True, first))[2]
+    # The first step has no slope to follow, and only rates the start.
+    start *= inverse_root(jnp.sum(start**2, axis=axes, keepdims=True))
+    zero = jnp.zeros_like(start[0, 0])
+    first = _Climber(start, zero - jnp.inf, 0 * start, start, zero, zero)
+    return jax.lax.scan(step, (first, first), jnp.linspace(0, 1, count + 1, dtype=start.dtype))[0][
+        1
+    ]

@@ -240,5 +240,6 @@ def _describe_divergence(run: Run, first: int) -> str:
         f"The run diverged: the state or the cost stopped being finite{when}. Check that the "
         "controller stabilises this plant and that the cost is finite along the run. GPC needs "
         "its gradient finite, which jnp.where around a root or a power can spoil. If you chose a "
-        "step size, lower it or use GPC's default optimiser."
+        "step size, lower it or use GPC's default optimiser. MPC also fails when a search does not "
+        "converge, unless it is given a budget of iterations."
     )

@@ -66,7 +66,8 @@ def ilqr(
         x0: the first state.
         steps: the horizon; by default the length of `guess`.
         limits: a pair (low, high) that bounds the actions, as do those of a `Saturated` plant.
-        guess: the (T, m) actions to start from, by default zero. It decides among local minima.
+        guess: the (T, m) actions to start from, which decide among local minima. By default it
+            starts from no action or from LQR at `x0`, whichever costs less.
         iterations: the most that the search may take.
 
     Raises:
@@ -105,10 +106,11 @@ def read_problem(system: Any, cost: Any, limits: Any) -> tuple[System, Cost, Lim
 def _plan(given: tuple, steps: int, iterations: Any) -> Plan:
     dtype = float_dtype((given[0], given[3]))
     system, cost, limits, x0, actions = cast(given, dtype)
-    actions = jnp.zeros((steps, system.action_dim), dtype) if actions is None else actions
-    problem = pose(system, cost, limits, x0, 0, steps)
+    blind, problem = actions is None, pose(system, cost, limits, x0, 0, steps)
+    guess = first_guess(x0, jnp.zeros((steps, system.action_dim), dtype) if blind else actions)
     # The second confirmation finds the gains at the final trajectory.
-    found, ok = search(*constant((problem, first_guess(x0, actions))), iterations, confirmations=2)
+    found, ok = search(*constant((problem, guess)), iterations, confirmations=2, blind=blind)
+    problem = nan_unless(ok, problem)  # so that every derivative of a failure is NaN
     best = as_optimum(problem, found.trajectory)
     total = problem.costs(best.states, best.actions).sum()
     plan = Plan(

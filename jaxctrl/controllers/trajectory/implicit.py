@@ -4,9 +4,12 @@ The Lagrangian's gradient in the states, the free actions and the costates is ze
 that of a linear-quadratic problem, so one sweep inverts it, however unstable the plant.
 """
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jaxctrl.base.numerics import times
@@ -49,19 +52,18 @@ def _stationary(problem: Problem, found: Trajectory) -> Point:
 @precise
 def _(primals: tuple, tangents: tuple) -> tuple[Point, Point]:
     (problem, found), point = primals, _stationary(*primals)
+    # As one vector, since JAX cannot transpose a solve if a part of its right side is constant.
+    flat, unflatten = ravel_pytree(point)
 
-    def gradient(point: Point, problem: Problem = problem) -> Point:
-        return jax.grad(_lagrangian)(point, problem, found)
+    def gradient(flat: Array, problem: Problem = problem) -> Array:
+        return jax.grad(lambda flat: _lagrangian(unflatten(flat), problem, found))(flat)
 
-    _, push = eqx.filter_jvp(lambda problem: gradient(point, problem), (problem,), tangents[:1])
-    push = jax.tree.map(lambda x, dx: jnp.zeros_like(x) if dx is None else -dx, point, push)
-    model = _exact(constant(problem), found)
-    return point, jax.lax.custom_linear_solve(
-        jax.linearize(gradient, point)[1],
-        push,
-        lambda _, push: _newton_step(model, found.held, push),
-        symmetric=True,
-    )
+    def solve(_: Any, push: Array) -> Array:
+        return ravel_pytree(_newton_step(model, found.held, unflatten(push)))[0]
+
+    _, push = eqx.filter_jvp(lambda problem: gradient(flat, problem), (problem,), tangents[:1])
+    model, hessian = _exact(*constant(primals)), jax.linearize(gradient, flat)[1]
+    return point, unflatten(jax.lax.custom_linear_solve(hessian, -push, solve, symmetric=True))
 
 
 def _lagrangian(point: Point, problem: Problem, found: Trajectory) -> Scalar:

@@ -85,6 +85,7 @@ class MPC(Controller):
         found, ok = search(
             *constant((problem, state.plan)),
             self.iterations or MOST_ITERATIONS,
+            blind=state.iterations == 0,
             near=state.converged,
             usual=state.largest_cost,
         )

@@ -41,7 +41,7 @@ class Expansion(NamedTuple):
     q: Float[Array, "T n"]
     r: Actions
     end: tuple[Square, State]  # the last state's weight and slope
-    drift: Float[Array, "T n"] | None = None
+    drift: Float[Array, "T n"]
 
 
 class Problem(eqx.Module):
@@ -78,12 +78,17 @@ class Problem(eqx.Module):
     def expand(self, about: Trajectory) -> Expansion:
         """The linear-quadratic model that leaves out the curvature of the dynamics."""
         states, actions = about[:2]
-        moves = jax.jacfwd(lambda x, u, t: self.transition(x, u, t)[0], (0, 1))
-        A, B = jax.vmap(moves)(states[:-1], actions, self.time)
+
+        def move(x: State, u: Action, t: Time) -> tuple[State, State]:
+            reached = self.transition(x, u, t)[0]
+            return reached, reached
+
+        moves = jax.jacfwd(move, (0, 1), has_aux=True)
+        (A, B), reached = jax.vmap(moves)(states[:-1], actions, self.time)
         weights = self._half_hessians(lambda step, _: step[1], about)
         q, r = self.slopes(states, actions)
         end = jax.hessian(self.terminal)(states[-1]) / 2, q[-1]
-        return Expansion(A, B, weights, q[:-1], r, end)
+        return Expansion(A, B, weights, q[:-1], r, end, reached - states[1:])
 
     def bends(self, about: Trajectory) -> Weights:
         """What the curvature of the dynamics adds to the weights."""

@@ -53,33 +53,41 @@ def search(
     iterations: ArrayLike,
     *,
     confirmations: int = 1,
+    blind: ArrayLike = False,
     near: ArrayLike = False,
     usual: ArrayLike = 0,
 ) -> tuple[Search, Flag]:
     """Improve a guess, and say whether it converged. The result has no derivatives.
 
-    `near` says that the guess is close to an optimum, and has its costates. A search that rounding
-    stops is judged against the `usual` cost of such problems, if its own is smaller.
+    `blind` says that the guess is only a default, and `near` that it is close to an optimum and has
+    its costates. A search that rounding stops is judged against the `usual` cost of such problems,
+    if its own is smaller.
     """
-    start, costs, finite = problem.follow(guess, guess.actions)
-    # If the guess overflows, the first model is of a state that stays put. Its gains hold it there.
-    start = choose(finite, start, first_guess(problem.x0, guess.actions))
+    played, costs, finite = problem.follow(guess, guess.actions)
+    caution, zero = jnp.where(near & finite, 0, _CONVEX).astype(jnp.int32), jnp.int32(0)
+    # An unstable plant runs far away under a blind guess. The first model is then of a state that
+    # stays put, which is no run and so has no finite cost, and the cheaper outcome is kept.
+    resting = first_guess(problem.x0, guess.actions), jnp.full_like(costs, jnp.inf)
+    first = Search(*choose(blind | ~finite, resting, (played, costs)), caution, zero, zero)
+
+    def iterate(now: Search) -> Search:
+        after = _iterate(problem, now, usual)
+        worse = jnp.isinf(now.costs[0]) & finite & (costs.sum() < after.costs.sum())
+        return choose(worse, after._replace(trajectory=played, costs=costs), after)
 
     def unfinished(now: Search) -> Flag:
         going = (now.confirmations < confirmations) & (now.caution < _HOPELESS)
         return going & (now.iterations < iterations)
 
-    zero = jnp.int32(0)
-    caution = jnp.where(near & finite, zero, _CONVEX)
-    first = Search(start, jnp.where(finite, costs, jnp.inf), caution, zero, zero)
-    found = jax.lax.while_loop(unfinished, lambda now: _iterate(problem, now, usual), first)
+    found = jax.lax.while_loop(unfinished, iterate, first)
     return found, found.confirmations > 0
 
 
 def _iterate(problem: Problem, now: Search, usual: ArrayLike) -> Search:
     about, size = now.trajectory, jnp.abs(now.costs).sum()
     model = problem.expand(about)
-    best, caution = _definite_sweep(problem, model, now, size)
+    model = model._replace(drift=jnp.where(jnp.isinf(size), model.drift, 0))  # else it is rounding
+    best, caution = _definite_sweep(problem, model, now, jnp.nan_to_num(size, posinf=0))
 
     # Rounding a state or an action moves the cost too, and near a target far more than its size.
     moved = jnp.abs(best.slopes * about.states).sum() + jnp.abs(model.r * about.actions).sum()

@@ -38,7 +38,7 @@ def sweep(
     limits: Limits | None = None,
     held: Bool[Array, "T m"] | None = None,
     damping: ArrayLike = 0,
-    size: ArrayLike = jnp.inf,
+    size: ArrayLike = 0,
 ) -> Sweep:
     """The Riccati recursion, with the actions kept within `limits` or kept still where `held`.
 
@@ -49,12 +49,14 @@ def sweep(
     def step(to_go: tuple[Square, State], row: tuple) -> tuple[tuple, tuple]:
         (P, slope), (A, B, weights, q, r, drift, u, held) = to_go, row
         problem = riccati(A, B, weights)
-        ahead = slope if drift is None else slope + 2 * times(P, drift)
+        ahead = slope + 2 * times(P, drift)
         pull, own = r + times(B.T, ahead), diagonal(problem.R)
         later = diagonal(problem.curvature(P)) - own
-        stiffness = jnp.abs(own) + jnp.abs(later) + pull * ratio(pull, jnp.asarray(size, u.dtype))
+        straight = pull * ratio(pull, jnp.asarray(size, u.dtype), otherwise=pull)
+        stiffness = jnp.abs(own) + jnp.abs(later) + straight
         problem = problem._replace(R=problem.R + jnp.diag(damping * stiffness))
-        curvature, coupling, idle = problem.curvature(P), problem.coupling(P), stiffness == 0
+        curvature, coupling = problem.curvature(P), problem.coupling(P)
+        idle = (stiffness == 0) & (pull == 0)
         if limits is None:
             best = minimum_holding(curvature, pull, u, idle if held is None else held)
         else:
@@ -64,7 +66,7 @@ def sweep(
         earlier = problem.step(P, K), q + times(A.T, ahead) + 2 * times(coupling.T, change)
         return earlier, (best.point, K, best.held, *to_go, stiffness, saving)
 
-    rows = *model[:5], model.drift, actions, held
+    rows = model.A, model.B, model.weights, model.q, model.r, model.drift, actions, held
     first, series = jax.lax.scan(step, model.end, rows, reverse=True)
     goals, gains, held, *to_go, stiffness, savings = series
     P, slopes = (jnp.concatenate([x[None], rest]) for x, rest in zip(first, to_go, strict=True))
