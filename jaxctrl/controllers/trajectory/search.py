@@ -99,7 +99,7 @@ def _iterate(problem: Problem, now: Search, usual: ArrayLike) -> Search:
     noise = np.random.default_rng(0).standard_normal(about.actions.shape).astype(size.dtype)
     nudge = noise * jnp.sqrt(_NUDGE * size / noise.size) * inverse_root(best.stiffness)
     best = best._replace(goals=best.goals + jnp.where(saddle, nudge, 0))
-    allowance = jnp.where(saddle, jnp.inf, jnp.where(level, _STALLED * rounding, 0))
+    allowance = jnp.where(saddle, jnp.inf, jnp.where(level, _SETTLED * rounding, 0))
     trajectory, costs, length, taken = _line_search(problem, model, now, best, allowance)
     level |= ~taken & (best.saving <= _STALLED * jnp.maximum(rounding, eps * usual))
 
