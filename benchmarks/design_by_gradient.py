@@ -41,6 +41,11 @@ def near_hanging(key):
     return HANGING + 0.1 * jax.random.normal(key, (4,))
 
 
+def anywhere(key):
+    """Training from every angle shows the way up, which runs from the bottom alone do not find."""
+    return jax.random.uniform(key, (4,), minval=-1) * jnp.array([1, np.pi, 1, 3])
+
+
 def swing_up(steps=100):
     plant, key = jc.Saturated(jc.plants.cart_pole(), -10, 10), jax.random.key(0)
     layers = eqx.nn.Lambda(on_circle), eqx.nn.MLP(5, 1, 32, 2, jnp.tanh, key=key)
@@ -49,7 +54,7 @@ def swing_up(steps=100):
     )
     w = Gaussian(0.002)
     trained = jc.train(
-        plant, net, swing_cost, w, steps=steps, key=key, x0=near_hanging, iterations=1000
+        plant, net, swing_cost, w, steps=steps, key=key, x0=anywhere, iterations=1000
     )
     controllers = {
         "iLQR's plan": (

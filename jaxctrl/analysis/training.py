@@ -164,7 +164,7 @@ def _descend(
     return trained, costs, diverged, finite[-1] & (diverged[-1] == 0)
 
 
-def _over_survivors(mean_cost: Callable, point: PyTree, count: int) -> tuple[Scalar, PyTree, Array]:
+def _over_survivors(mean_cost: Callable, point: PyTree, count: int) -> tuple[Any, ...]:
     """The mean cost and its gradient, evaluated again without any scenarios that diverge."""
 
     @jax.jit  # traced once, for its shapes and for the loop
@@ -185,16 +185,16 @@ def _relative_adam(start: PyTree, count: int) -> optax.GradientTransformation:
         return jnp.sqrt(jnp.mean(array**2))
 
     # An unstable start has gradients so large that Adam would never forget them.
-    def to_recent_scale(gradient: PyTree, recent: Scalar, _: Any = None) -> tuple[PyTree, Scalar]:
-        now = optax.tree.norm(gradient, ord="inf")
-        recent = jnp.where(recent > 0, jnp.clip(recent, now / _OUTLIER, now * _OUTLIER**2), now)
-        return optax.tree.scale(ratio(1, recent), gradient), 0.9 * recent + 0.1 * now
+    def to_recent_scale(updates: PyTree, state: Any, params: Any = None) -> tuple[PyTree, Scalar]:
+        now = optax.tree.norm(updates, ord="inf")
+        recent = jnp.where(state > 0, jnp.clip(state, now / _OUTLIER, now * _OUTLIER**2), now)
+        return optax.tree.scale(ratio(1, recent), updates), 0.9 * recent + 0.1 * now
 
     def in_proportion(change: Array, array: Array, first: Array) -> Array:
         return change * jnp.maximum(size(array), jnp.where(first.any(), size(first), 1))
 
     return optax.chain(
-        optax.GradientTransformation(lambda point: 0 * optax.tree.norm(point), to_recent_scale),
+        optax.GradientTransformation(lambda params: 0 * optax.tree.norm(params), to_recent_scale),
         optax.adam(optax.cosine_decay_schedule(_RATE, count), b2=0.99),
         optax.stateless(lambda change, point: jax.tree.map(in_proportion, change, point, start)),
     )

@@ -100,12 +100,13 @@ def worst_disturbance(
 def _search(
     parts: tuple, given: tuple, key: PRNGKeyArray, shape: tuple[int, ...], per: str, count: int
 ) -> tuple[WorstCase, Bool[Array, ""]]:
-    E, bound, x0 = cast(given, dtype := float_dtype((parts[0], given[0])))
+    system, controller, cost = parts
+    E, bound, x0 = cast(given, dtype := float_dtype((system, given[0])))
 
     def disturb(unit: Signal) -> tuple[WorstCase, Run]:
         signal = bound.reshape(1, -1) * unit
         w = signal if E is None else signal @ E.T
-        run = rollout(*parts, w, x0=x0, record=())
+        run = rollout(system, controller, cost, w, x0=x0, record=())
         return WorstCase(w, signal, run.total_cost), run
 
     def ascend(start: Signal, relax: Array) -> _Climber:

@@ -118,4 +118,4 @@ def _sampled(
         "dt / substeps is longer than this plant's fastest time constant, so the integration "
         "would be wrong. Raise substeps."
     )
-    return checked(system, rate * system.dt <= substeps, error)
+    return checked(system, rate * jnp.asarray(system.dt) <= substeps, error)

@@ -106,7 +106,7 @@ def read_problem(system: Any, cost: Any, limits: Any) -> tuple[System, Cost, Lim
 def _plan(given: tuple, steps: int, iterations: Any) -> Plan:
     dtype = float_dtype((given[0], given[3]))
     system, cost, limits, x0, actions = cast(given, dtype)
-    blind, problem = actions is None, pose(system, cost, limits, x0, 0, steps)
+    blind, problem = actions is None, pose(system, cost, limits, x0, jnp.int32(0), steps)
     guess = first_guess(x0, jnp.zeros((steps, system.action_dim), dtype) if blind else actions)
     # The second confirmation finds the gains at the final trajectory.
     found, ok = search(*constant((problem, guess)), iterations, confirmations=2, blind=blind)

@@ -68,7 +68,7 @@ def search(
     # An unstable plant runs far away under a blind guess. The first model is then of a state that
     # stays put, which is no run and so has no finite cost, and the cheaper outcome is kept.
     resting = first_guess(problem.x0, guess.actions), jnp.full_like(costs, jnp.inf)
-    first = Search(*choose(blind | ~finite, resting, (played, costs)), caution, zero, zero)
+    first = Search(*choose(~finite | blind, resting, (played, costs)), caution, zero, zero)
 
     def iterate(now: Search) -> Search:
         after = _iterate(problem, now, usual)

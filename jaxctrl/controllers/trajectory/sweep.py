@@ -68,6 +68,6 @@ def sweep(
 
     rows = model.A, model.B, model.weights, model.q, model.r, model.drift, actions, held
     first, series = jax.lax.scan(step, model.end, rows, reverse=True)
-    goals, gains, held, *to_go, stiffness, savings = series
+    goals, gains, on_limits, *to_go, stiffness, savings = series
     P, slopes = (jnp.concatenate([x[None], rest]) for x, rest in zip(first, to_go, strict=True))
-    return Sweep(goals, gains, held, P, slopes, stiffness, savings.sum())
+    return Sweep(goals, gains, on_limits, P, slopes, stiffness, savings.sum())
