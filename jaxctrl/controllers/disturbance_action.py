@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_array, as_count
 from jaxctrl.base.schedules import at_step, covered_steps
@@ -33,10 +33,6 @@ class DisturbanceActionController(StateFeedback):
     @property
     def steps(self) -> int | None:
         return covered_steps((self.offset, 1))
-
-    @property
-    def trainable(self) -> PyTree:
-        return self.M, self.offset
 
     @property
     def is_linear(self) -> bool:

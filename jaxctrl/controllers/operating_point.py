@@ -11,9 +11,8 @@ from jaxctrl.base.checks import as_array, with_shape
 from jaxctrl.base.errors import InputError, is_violated, nan_unless
 from jaxctrl.base.numerics import inverse_root
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
-from jaxctrl.controllers.online.gpc import known_cost
 from jaxctrl.core.controller import Controller, Feedback, check_controller
-from jaxctrl.core.cost import Cost, Scalar
+from jaxctrl.core.cost import AdversarialCost, Cost, Scalar, as_cost
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
 from jaxctrl.linalg.dense import pseudo_inverse
 from jaxctrl.models.linearization import as_system, linearize
@@ -145,7 +144,10 @@ def around(
             "that the actuators can hold, or follow a trajectory with ilqr or MPC."
         )
     x, u, y = nan_unless(rests, (x, u, y))
-    if (cost := known_cost(cost)) is not None:
+    if cost is None or isinstance(cost, AdversarialCost):
+        cost = None  # each step will reveal its own
+    else:
+        cost = cost if isinstance(cost, Cost) else as_cost(cost)
         cost = _ShiftedCost(cost, y if getattr(cost, "on_outputs", False) else x, u)
     return Shifted(design(linearize(system, x, u), cost, **options), y, u)
 
