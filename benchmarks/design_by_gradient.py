@@ -42,7 +42,7 @@ def near_hanging(key):
 
 
 def anywhere(key):
-    """Training from every angle shows the way up, which runs from the bottom alone do not find."""
+    """Short runs from every angle show the way up, which long runs from the bottom do not find."""
     return jax.random.uniform(key, (4,), minval=-1) * jnp.array([1, np.pi, 1, 3])
 
 
@@ -53,9 +53,7 @@ def swing_up(steps=100):
         eqx.nn.Sequential([*layers, eqx.nn.Lambda(lambda u: 10 * jnp.tanh(u))])
     )
     w = Gaussian(0.002)
-    trained = jc.train(
-        plant, net, swing_cost, w, steps=steps, key=key, x0=anywhere, iterations=1000
-    )
+    trained = jc.train(plant, net, swing_cost, w, steps=50, key=key, x0=anywhere, iterations=1000)
     controllers = {
         "iLQR's plan": (
             jc.ilqr(plant, swing_cost, HANGING, steps=steps).controller,
