@@ -16,7 +16,9 @@ from jaxctrl.analysis.structure import (
     observability_matrix,
     poles,
 )
+from jaxctrl.analysis.training import Training, train
 from jaxctrl.analysis.two_step import TwoStepCost, TwoStepSolution, two_step_cost, two_step_solution
+from jaxctrl.analysis.worst_case import WorstCase, worst_disturbance
 from jaxctrl.base.errors import (
     DivergenceError,
     InfeasibleError,
@@ -31,6 +33,7 @@ from jaxctrl.controllers.hinf import HInfinityController, hinf, least_hinf_level
 from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.lqg import LQGController, lqg
 from jaxctrl.controllers.lqr import lqr
+from jaxctrl.controllers.module import ModuleController
 from jaxctrl.controllers.online.adaptive import AdaptiveGPC
 from jaxctrl.controllers.online.descent import ogd_with_memory
 from jaxctrl.controllers.online.feature_maps import Forecast, Spectral
@@ -40,10 +43,13 @@ from jaxctrl.controllers.online.grc import GRC
 from jaxctrl.controllers.online.learner import Learner
 from jaxctrl.controllers.online.paper import paper_gpc
 from jaxctrl.controllers.open_loop import OpenLoop
+from jaxctrl.controllers.operating_point import Shifted, around
 from jaxctrl.controllers.pid import PID
 from jaxctrl.controllers.planner import BeliefPlanner
 from jaxctrl.controllers.robust import robust_lqr
 from jaxctrl.controllers.separation import SeparationController
+from jaxctrl.controllers.trajectory.ilqr import Plan, ilqr
+from jaxctrl.controllers.trajectory.mpc import MPC
 from jaxctrl.core.controller import Controller, Feedback
 from jaxctrl.core.cost import AdversarialCost, Cost, OutputCost
 from jaxctrl.core.disturbance import Disturbance
@@ -73,12 +79,15 @@ from jaxctrl.models.bilinear_system import BilinearSystem
 from jaxctrl.models.costs import HuberCost, L1Cost, QuadraticCost, SoftBounds
 from jaxctrl.models.interchange import from_statespace, to_control, to_scipy
 from jaxctrl.models.linear_system import LinearSystem
+from jaxctrl.models.linearization import linearize
 from jaxctrl.models.noise import GaussianNoise
+from jaxctrl.models.nonlinear_system import NonlinearSystem
 from jaxctrl.models.saturation import Saturated
 
 __all__ = [
     "GPC",
     "GRC",
+    "MPC",
     "PID",
     "AdaptiveGPC",
     "AdaptiveLQR",
@@ -113,14 +122,18 @@ __all__ = [
     "LinearSystem",
     "LoopState",
     "MarkovEstimate",
+    "ModuleController",
+    "NonlinearSystem",
     "OpenLoop",
     "OutputCost",
+    "Plan",
     "PrecisionError",
     "QuadraticCost",
     "RecursiveDynamics",
     "Run",
     "Saturated",
     "SeparationController",
+    "Shifted",
     "SoftBounds",
     "Spectral",
     "StabilityError",
@@ -128,8 +141,11 @@ __all__ = [
     "Step",
     "StrongStability",
     "System",
+    "Training",
     "TwoStepCost",
     "TwoStepSolution",
+    "WorstCase",
+    "around",
     "best_disturbance_action",
     "best_linear",
     "controllability_gramian",
@@ -148,12 +164,14 @@ __all__ = [
     "identify_bilinear",
     "identify_dynamics",
     "identify_markov",
+    "ilqr",
     "is_controllable",
     "is_observable",
     "kalman_filter",
     "kalman_predictor",
     "kalman_smoother",
     "least_hinf_level",
+    "linearize",
     "lqg",
     "lqr",
     "markov_parameters",
@@ -174,6 +192,8 @@ __all__ = [
     "system_distance",
     "to_control",
     "to_scipy",
+    "train",
     "two_step_cost",
     "two_step_solution",
+    "worst_disturbance",
 ]
