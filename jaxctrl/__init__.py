@@ -50,6 +50,7 @@ from jaxctrl.core.system import System
 from jaxctrl.estimation.belief import Belief
 from jaxctrl.estimation.kalman import Estimates, kalman_filter, kalman_predictor, kalman_smoother
 from jaxctrl.estimation.steady import SteadyKalman, steady_state_kalman
+from jaxctrl.experiments.sweeps.sweep import sweep
 from jaxctrl.identification.bilinear import BilinearEstimate, identify_bilinear
 from jaxctrl.identification.dynamics import (
     DynamicsEstimate,
@@ -161,6 +162,7 @@ __all__ = [
     "solve_lyapunov",
     "steady_state_kalman",
     "strong_stability",
+    "sweep",
     "system_distance",
     "to_control",
     "to_scipy",

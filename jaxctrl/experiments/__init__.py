@@ -1,1 +1,1 @@
-"""The demo."""
+"""Sweeps, comparisons, storage, plots and the demo."""

@@ -1,9 +1,7 @@
 """Many users at once: `rollout` under `vmap`, arranged to suit the processor."""
 
 import math
-import os
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxctrl.base.checks import as_count, as_key
 from jaxctrl.base.errors import DivergenceError, is_traced
+from jaxctrl.base.threads import cores, in_threads
 from jaxctrl.base.tracing import as_pytree_function, compiled
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.rollout import Run, rollout
@@ -65,18 +64,13 @@ def simulate(
     # The first chunk compiles for them all, and shows up a transformation that the arguments hide.
     if is_traced((setting, x0)) or is_traced(first := run_chunk(0)):
         return _join([run_chunk(0, chunks * blocks)], len(x0))
-    run = _join([first, *_on_all_cores(run_chunk, range(1, chunks))], len(x0))
+    run = _join([first, *in_threads(run_chunk, range(1, chunks), cores())], len(x0))
     if len(failed := np.flatnonzero(~np.asarray(run.ok))):
         raise DivergenceError(
             f"The runs of {len(failed)} users stopped being finite, first user {failed[0]}'s. "
             "Build that user's recommender and call rollout on it, to be told the cause."
         )
     return run
-
-
-def _cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 def _arrangement(x0: Array, steps: int) -> tuple[int, int, tuple[int, int]]:
@@ -86,9 +80,9 @@ def _arrangement(x0: Array, steps: int) -> tuple[int, int, tuple[int, int]]:
         return 1, 1, (1, users)
     blocks = -(-users // max(_BLOCK_BYTES // (d * x0.itemsize), _LANES))
     worthwhile = max(x0.size * steps // _WORK_PER_CHUNK, 1)
-    chunks = min(blocks, worthwhile, _CHUNKS_PER_CORE * _cores())
-    if chunks > _cores():
-        chunks += -chunks % _cores()  # so that the cores finish together
+    chunks = min(blocks, worthwhile, _CHUNKS_PER_CORE * cores())
+    if chunks > cores():
+        chunks += -chunks % cores()  # so that the cores finish together
     blocks = -(-blocks // chunks)
     return chunks, blocks, (-(-users // (chunks * blocks * _LANES)), _LANES)
 
@@ -114,17 +108,6 @@ def _run_chunk(
     # The last user fills any spare places.
     indices = jnp.minimum(number * size + jnp.arange(size), len(x0) - 1)
     return jax.lax.map(jax.vmap(jax.vmap(run_user)), indices.reshape(shape))
-
-
-def _on_all_cores(run_chunk: Callable[[int], Run], numbers: range) -> list[Run]:
-    double = jax.dtypes.canonicalize_dtype(float) == np.float64
-
-    def work(number: int) -> Run:
-        with jax.enable_x64(double):  # a thread does not inherit it
-            return jax.block_until_ready(run_chunk(number))
-
-    with ThreadPoolExecutor(_cores()) as pool:
-        return list(pool.map(work, numbers))
 
 
 @compiled

@@ -1,0 +1,1 @@
+"""Files that hold arrays and a JSON header, and no code."""
