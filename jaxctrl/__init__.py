@@ -1,6 +1,6 @@
 """Differentiable control on JAX."""
 
-from jaxctrl import disturbances, excitation, plants, preferences
+from jaxctrl import disturbances, excitation, plants, plot, preferences
 from jaxctrl.analysis.distance import system_distance
 from jaxctrl.analysis.expectation import expected_cost
 from jaxctrl.analysis.frequency import frequency_response, h2_norm, hinf_norm
@@ -50,6 +50,9 @@ from jaxctrl.core.system import System
 from jaxctrl.estimation.belief import Belief
 from jaxctrl.estimation.kalman import Estimates, kalman_filter, kalman_predictor, kalman_smoother
 from jaxctrl.estimation.steady import SteadyKalman, steady_state_kalman
+from jaxctrl.experiments.comparison import Comparison, compare
+from jaxctrl.experiments.storage.loading import load
+from jaxctrl.experiments.storage.saving import save
 from jaxctrl.experiments.sweeps.sweep import sweep
 from jaxctrl.identification.bilinear import BilinearEstimate, identify_bilinear
 from jaxctrl.identification.dynamics import (
@@ -82,6 +85,7 @@ __all__ = [
     "BeliefPlanner",
     "BilinearEstimate",
     "BilinearSystem",
+    "Comparison",
     "Controller",
     "Cost",
     "Disturbance",
@@ -123,6 +127,7 @@ __all__ = [
     "TwoStepSolution",
     "best_disturbance_action",
     "best_linear",
+    "compare",
     "controllability_gramian",
     "controllability_matrix",
     "disturbances",
@@ -145,6 +150,7 @@ __all__ = [
     "kalman_predictor",
     "kalman_smoother",
     "least_hinf_level",
+    "load",
     "lqg",
     "lqr",
     "markov_parameters",
@@ -153,11 +159,13 @@ __all__ = [
     "ogd_with_memory",
     "paper_gpc",
     "plants",
+    "plot",
     "poles",
     "preferences",
     "regret",
     "robust_lqr",
     "rollout",
+    "save",
     "solve_dare",
     "solve_lyapunov",
     "steady_state_kalman",

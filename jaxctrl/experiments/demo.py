@@ -5,28 +5,20 @@ import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxctrl.analysis.hindsight import best_disturbance_action
 from jaxctrl.controllers.lqr import lqr
 from jaxctrl.controllers.online.gpc import GPC
-from jaxctrl.core.disturbance import Disturbance
-from jaxctrl.core.rollout import rollout
+from jaxctrl.experiments.comparison import Comparison, compare
+from jaxctrl.experiments.plots.studies import regret
 from jaxctrl.models.costs import QuadraticCost
 from jaxctrl.models.disturbances import Autoregressive, Constant, Gaussian, Sinusoid, Switching
 from jaxctrl.models.plants import double_integrator
 
-CONTROLLERS = "LQR", "GPC", "hindsight"
-Costs = Float[np.ndarray, "seeds controllers T"]
 
-
-def compare(steps: int, seeds: int) -> dict[str, Costs]:
-    """Each controller's cost at each step on the double integrator, by disturbance."""
+def study(steps: int, seeds: int) -> Comparison:
     system, cost = double_integrator(), QuadraticCost(np.eye(2), 1)
-    baseline, gpc = lqr(system, cost), GPC(system, cost)
+    controllers = {"LQR": lqr(system, cost), "GPC": GPC(system, cost)}
     wave = Sinusoid(0.2, phase=[0, 1])
     disturbances = {
         "white noise": Gaussian(),
@@ -34,44 +26,18 @@ def compare(steps: int, seeds: int) -> dict[str, Costs]:
         "resonant noise": Autoregressive([1.6, -0.8], std=0.25),
         "switching": Switching([wave, Constant(0.5)], every=250) + Gaussian(0.1),
     }
-
-    def draw(disturbance: Disturbance, key: PRNGKeyArray) -> Float[Array, "T n"]:
-        return rollout(system, baseline, cost, disturbance, steps=steps, key=key).disturbances
-
-    @jax.jit
-    @jax.vmap
-    def costs(w: Float[Array, "T n"]) -> Float[Array, "controllers T"]:
-        controllers = baseline, gpc, best_disturbance_action(system, cost, w)
-        return jnp.stack([rollout(system, each, cost, w).costs for each in controllers])
-
-    keys = jax.random.split(jax.random.key(0), seeds)
-    draw_all = jax.vmap(draw, in_axes=(None, 0))
-    return {name: np.asarray(costs(draw_all(w, keys))) for name, w in disturbances.items()}
+    return compare(
+        system, controllers, cost, disturbances, steps=steps, seeds=seeds, progress=False
+    )
 
 
-def table(results: dict[str, Costs]) -> str:
-    """Mean costs a step, with their standard deviations over the seeds."""
-    lines = [" " * 16 + "".join(f"{name:>17}" for name in CONTROLLERS) + f"{'GPC / LQR':>12}"]
-    for name, costs in results.items():
-        means = costs.mean(axis=2)
-        cells = (f"{column.mean():9.2f} +-{column.std():5.2f}" for column in means.T)
-        lines.append(f"{name:16}{''.join(cells)}{means[:, 1].mean() / means[:, 0].mean():12.2f}")
-    return "\n".join(lines)
-
-
-def save_plot(results: dict[str, Costs], path: Path) -> None:
-    """Draw the regret against the best policy in hindsight, with its range over the seeds."""
+def save_plot(comparison: Comparison, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(3.2 * len(results), 3.2), layout="constrained")
-    for index, (name, costs) in enumerate(results.items()):
-        axes = figure.add_subplot(1, len(results), index + 1, title=name, xlabel="step")
-        regrets = np.cumsum(costs[:, :2] - costs[:, 2:], axis=2)
-        for label, regret in zip(CONTROLLERS[:2], regrets.swapaxes(0, 1), strict=True):
-            axes.plot(regret.mean(axis=0), label=label)
-            axes.fill_between(range(regret.shape[1]), regret.min(0), regret.max(0), alpha=0.25)
-    figure.axes[0].set_ylabel("regret")
-    figure.axes[0].legend()
+    names = comparison.runs.disturbance.values
+    figure = Figure(figsize=(3.2 * len(names), 3.2), layout="constrained")
+    for name, ax in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+        regret(comparison, name, ax=ax)
     figure.savefig(path, dpi=120)
 
 
@@ -86,14 +52,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.plot is not None and not options.plot.parent.is_dir():
         parser.error(f"there is no folder {options.plot.parent} for --plot")
 
-    print(f"Double integrator: mean cost a step, {options.seeds} runs of {options.steps} steps\n")
-    results = compare(options.steps, options.seeds)
-    print(table(results))
+    print("LQR and GPC on the double integrator\n", flush=True)
+    comparison = study(options.steps, options.seeds)
+    print(comparison)
     if importlib.util.find_spec("matplotlib") is None:
         print("\nInstall the plot extra (matplotlib) to get a regret plot.")
         return
     path = options.plot or _unused("regret", ".png")
-    save_plot(results, path)
+    save_plot(comparison, path)
     print(f"\nSaved {path}")
 
 

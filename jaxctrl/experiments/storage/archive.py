@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxctrl.base.errors import InputError
@@ -23,6 +25,11 @@ def as_path(path: Any, name: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"{name} must be a path, but is a {type(path).__name__}.")
     return Path(path).expanduser()
+
+
+def is_key(array: Any) -> bool:
+    """Whether it holds JAX's random keys, which NumPy cannot."""
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,8 @@ from jaxctrl.base.errors import (
     StabilityError,
 )
 from jaxctrl.base.tracing import precise
-from jaxctrl.experiments.sweeps.grid import Axis, Column, Group, is_key
+from jaxctrl.experiments.storage.archive import is_key
+from jaxctrl.experiments.sweeps.grid import Axis, Column, Group
 from jaxctrl.experiments.sweeps.program import Program
 from jaxctrl.experiments.sweeps.ranges import WrappedSeedError, check_ranges, traced_dtype
 
@@ -99,11 +100,17 @@ def _untraceable(
         first = (axes[i].pinned(g.positions[0]) if i in pinned else g for i, g in enumerate(groups))
         return _attempt(fn, axes, tuple(first))
 
-    if isinstance(mistake := attempt(set(traced)), Exception):
-        mistake.add_note(f"sweep met this at {describe(axes, groups)}.")
-        raise mistake
+    # Knowing them all is safest, but `fn` may treat some as arrays, which Python numbers are not.
+    few = (set(chosen) for count in (1, 2) for chosen in itertools.combinations(traced, count))
     pinned, reasons = set(traced), {}
-    for index in sorted(traced, key=lambda index: -len(groups[index].positions)):
+    if isinstance(mistake := attempt(pinned), Exception):
+        pinned = next((x for x in few if not isinstance(attempt(x), Exception)), None)
+        if pinned is None:
+            mistake.add_note(f"sweep met this at {describe(axes, groups)}.")
+            if _summary(error) != _summary(mistake):
+                mistake.add_note(f"With all axes traced, it met {_summary(error)}")
+            raise mistake
+    for index in sorted(pinned, key=lambda index: -len(groups[index].positions)):
         if isinstance(outcome := attempt(pinned - {index}), Exception):
             reasons[index] = outcome
         else:
@@ -113,13 +120,30 @@ def _untraceable(
 
 def _attempt(fn: Function, axes: list[Axis], groups: Groups) -> Block | Failure | Exception:
     try:
-        return Block(groups, _trace(fn, axes, groups))
+        block = Block(groups, _trace(fn, axes, groups))
+        _check_unused(fn, axes, block)
+        return block
     except _RUN_FAILURES as failure:
         return Failure(groups, failure)
     except WrappedSeedError:
         raise
     except Exception as error:
         return error
+
+
+def _check_unused(fn: Function, axes: list[Axis], block: Block) -> None:
+    """An axis that the trace ignores may matter all the same, through `str` or `isinstance`."""
+    jaxpr, groups = block.program.jaxpr.jaxpr, block.groups
+    used = {id(x) for each in (jaxpr.outvars, *(eqn.invars for eqn in jaxpr.eqns)) for x in each}
+    arguments = iter(jaxpr.invars)
+    for index, (axis, group) in enumerate(zip(axes, groups, strict=True)):
+        if group.columns and used.isdisjoint([id(next(arguments)) for _ in group.columns]):
+            ends = [axis.pinned(position) for position in group.positions[[0, -1]]]
+            first, last = (
+                _trace(fn, axes, (*groups[:index], x, *groups[index + 1 :])) for x in ends
+            )
+            if first.digest != last.digest:
+                raise TypeError("the function reads its text or its type")
 
 
 def _trace(fn: Function, axes: list[Axis], groups: Groups) -> Program:

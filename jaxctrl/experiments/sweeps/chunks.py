@@ -14,8 +14,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxctrl.base.threads import cores, in_threads
+from jaxctrl.experiments.storage.archive import is_key
 from jaxctrl.experiments.sweeps.blocks import Block
-from jaxctrl.experiments.sweeps.grid import Column, is_key
+from jaxctrl.experiments.sweeps.grid import Column
 from jaxctrl.experiments.sweeps.kernel import kernel
 from jaxctrl.experiments.sweeps.ranges import traced_dtype
 

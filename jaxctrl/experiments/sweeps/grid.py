@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from jaxctrl.base.errors import InputError, is_traced
+from jaxctrl.experiments.storage.archive import is_key
 
 _NUMBERS = int, float, complex  # without bool, which is a switch
 
@@ -93,10 +94,6 @@ def make_axis(name: str, given: Any) -> Axis:
     return Axis(name, values, labels, groups)
 
 
-def is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
 def _is_numeric(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic | jax.Array):
         is_mask = leaf.dtype == bool and leaf.ndim > 0
@@ -122,7 +119,7 @@ def _stack(leaves: Sequence[Any]) -> Column:
     if type(first) in _NUMBERS:
         return Column(np.array(leaves), True)
     if is_key(first):
-        data = np.stack([jax.random.key_data(key) for key in leaves])
+        data = jnp.asarray(np.stack([jax.random.key_data(key) for key in leaves]))
         return Column(jax.random.wrap_key_data(data, impl=jax.random.key_impl(first)), False)
     return Column(np.stack(leaves), getattr(first, "weak_type", False))
 

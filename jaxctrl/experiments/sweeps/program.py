@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from jaxctrl.base.errors import InputError, is_traced
-from jaxctrl.experiments.sweeps.grid import is_key
+from jaxctrl.experiments.storage.archive import is_key
 
 
 class Program:
@@ -25,7 +25,9 @@ class Program:
     """
 
     def __init__(self, jaxpr: ClosedJaxpr, names: list[str]):
-        self.jaxpr = jaxpr
+        # Copies, as JAX ignores changes to a NumPy array for as long as a trace holds on to it.
+        constants = [x if isinstance(x, jax.Array) else np.array(x) for x in jaxpr.consts]
+        self.jaxpr = ClosedJaxpr(jaxpr.jaxpr, constants)
         self.outputs: dict[str, Any] = dict(zip(names, jaxpr.out_avals, strict=True))
         summary = _summarise(jaxpr)
         self.digest, self.largest_array = digest((names, summary.digest)), summary.largest_array

@@ -20,7 +20,7 @@ from jaxctrl.experiments.sweeps.grid import Column
 Range = tuple[int, int]
 
 # Operations whose extremes lie at the extremes of their arguments.
-_MONOTONE: dict[str, Callable[..., int]] = {
+_MONOTONE: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -37,7 +37,7 @@ class WrappedSeedError(InputError):
 def traced_dtype(column: Column) -> Any:
     """JAX's dtype for the column, but unsigned where only that holds it, as with random seeds."""
     rows = column.rows
-    dtype = jax.dtypes.canonicalize_dtype(int if rows.dtype == object else rows.dtype, True)
+    dtype: Any = jax.dtypes.canonicalize_dtype(int if rows.dtype == object else rows.dtype, True)
     span = _span(column)
     if span is None or _holds(dtype, span):
         return dtype
@@ -47,7 +47,7 @@ def traced_dtype(column: Column) -> Any:
 
 def check_ranges(jaxpr: Jaxpr, columns: list[Column]) -> None:
     """Raise `OverflowError` unless the trace treats these columns as Python would."""
-    spans = {
+    spans: dict[Any, Range] = {
         variable: span
         for variable, column in zip(jaxpr.invars, columns, strict=True)
         if column.rows.ndim == 1 and (span := _span(column)) is not None
@@ -59,6 +59,8 @@ def check_ranges(jaxpr: Jaxpr, columns: list[Column]) -> None:
             continue
         if equation.primitive.name == "random_seed":
             _check_seed(known[0])
+        if equation.primitive.name == "shift_right_logical":  # how JAX reads an integer exponent
+            raise OverflowError("an integer power may wrap, or be rounded to zero")
         for result in equation.outvars:
             if _is_integer(result.aval):
                 spans[result] = _apply(equation, known)
