@@ -132,10 +132,13 @@ def kill(on_cpu, kills=3):
             child.wait()
             kept.append(chunks())
         in_child(stored, runs, broken, runs // 100)
-        equal = np.array_equal(*(np.load(Path(each) / "costs.npy") for each in (whole, broken)))
+        expected, resumed = (np.load(Path(each) / "costs.npy") for each in (whole, broken))
+        gap = np.abs(resumed / expected - 1).max()
         untouched = all(each.items() <= chunks().items() for each in kept)
         print(f"\nKilled with {[len(each) for each in kept]} of {len(chunks())} chunks stored.")
-        print(f"Equal to an unbroken sweep, bit for bit: {equal}. None written twice: {untouched}.")
+        print(
+            f"Largest relative gap to an unbroken sweep: {gap:g}. None written twice: {untouched}."
+        )
 
 
 def main():

@@ -45,14 +45,16 @@ def join(port, rank):
     )
 
 
-def factor_on_every_core():
+def invert_on_every_core():
+    """Batched LAPACK calls from as many threads as there are cores would hang JAX 0.10."""
+
     def fn(shift):
         def step(_, matrix):
-            return matrix + 1e-3 * jnp.linalg.cholesky(matrix)
+            return matrix + 1e-3 * jnp.linalg.inv(matrix)
 
-        return {"y": jax.lax.fori_loop(0, 10, step, (2 + shift) * jnp.eye(64))[0, 0]}
+        return {"y": jax.lax.fori_loop(0, 10, step, (2 + shift) * jnp.eye(8))[0, 0]}
 
-    assert jc.sweep(fn, {"shift": np.zeros(1024)}, chunk_size=128, progress=False).ok.all()
+    assert jc.sweep(fn, {"shift": np.zeros(2**15)}, chunk_size=2**12, progress=False).ok.all()
 
 
 def main(mode, folder, *address):
@@ -64,7 +66,7 @@ def main(mode, folder, *address):
     np.testing.assert_allclose(results.y, expected(), atol=1e-6)
     print(len(computed))
     if mode == "devices":
-        factor_on_every_core()
+        invert_on_every_core()
     if mode == "host":
         np.testing.assert_array_equal(jc.sweep(run, GRID, progress=False).y, results.y)
         with np.testing.assert_raises_regex(jc.InputError, "disagree"):

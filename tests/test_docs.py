@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from matplotlib import pyplot
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,8 +23,10 @@ def examples(path):
     [*filter(examples, PAGES), *sorted(ROOT.glob("notebooks/*.ipynb"))],
     ids=lambda p: p.name,
 )
-def test_examples_run(path, monkeypatch):
-    monkeypatch.setenv("MPLBACKEND", "agg")
+def test_examples_run(path, monkeypatch, tmp_path, request):
+    monkeypatch.chdir(tmp_path)
+    request.addfinalizer(lambda: pyplot.close("all"))
+    pyplot.switch_backend("agg")
     namespace = {"__name__": "example"}
     for source in examples(path):
         exec(compile(source, path.name, "exec"), namespace)

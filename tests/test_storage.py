@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import jaxctrl as jc
+from jaxctrl.experiments.storage import nodes
 from jaxctrl.experiments.storage.nodes import VERSION
 from tests import stored
 from tests.reference import integrator, wave
@@ -90,7 +91,7 @@ def test_a_template_gives_the_code_and_the_file_gives_the_numbers(path):
     assert_same(jc.load(path, like=build()), build(fill=3.0))
     for like, message in [
         (None, "code of value, a Gain"),
-        (build(size=3), r"value.K it has float32 of shape \(2,\), but like has .*\(3,\)"),
+        (build(size=3), r"value.K it has numbers of shape \(2,\), but like has .*\(3,\)"),
         (build(name="other"), "value.name it has 'gain'"),
         (integrator()[0], "a Gain, but like has a LinearSystem"),
     ]:
@@ -117,6 +118,12 @@ def test_a_class_may_move_and_gain_a_field_with_a_default(path, monkeypatch):
     edit_header(path, '"a"', '"gone"')
     with pytest.raises(jc.InputError, match=r"fields \['gone'\]"):
         jc.load(path)
+
+
+def test_no_two_classes_share_a_name_and_fields():
+    modules = [module for name, module in sys.modules.items() if name.startswith("jaxctrl.")]
+    classes = {x for module in modules for x in vars(module).values() if nodes.is_record_class(x)}
+    assert len({(x.__name__, frozenset(nodes.field_names(x))) for x in classes}) == len(classes)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import jaxctrl as jc
+from jaxctrl.base.threads import cores
 from jaxctrl.experiments.sweeps import chunks
 from tests.reference import integrator, wave
 
@@ -111,6 +112,7 @@ def test_python_numbers_adopt_the_precision_of_the_data(x64):
         (lambda: np.arange(6.0).reshape(2, 3), jnp.sum, [0, 1]),
         (lambda: [np.ones(2), np.ones(3), np.zeros(2)], jnp.sum, [0, 1, 2]),
         (lambda: pd.Series([2.0, 3.0], index=[7, 8]), jnp.exp, [2, 3]),
+        (lambda: np.array([0.5, 1.5], object), jnp.exp, [0.5, 1.5]),
         (lambda: ["ab", "c"], len, ["ab", "c"]),
         (lambda: [True, False], lambda flag: 2 if flag is True else 3, [True, False]),
         (lambda: [None, 2, 0.5], lambda x: -1 if x is None else x, [None, 2, 0.5]),
@@ -200,3 +202,9 @@ def test_chunks_shrink_to_the_memory_that_the_compiler_reports(tmp_path, monkeyp
     sweep(fn, {"x": np.arange(50.0)}, folder=tmp_path)
     widths = [len(np.load(path)["ok"]) for path in tmp_path.glob("*.npz")]
     assert sum(widths) == 50 and max(widths) * 20 * 400 <= 40_000
+
+
+def test_chunks_widen_when_the_compiler_drops_a_large_array(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "_CPU_CHUNK_BYTES", 40_000)
+    sweep(lambda x: {"y": (x, jnp.full(10**6, x))[0]}, {"x": np.arange(50.0)}, folder=tmp_path)
+    assert len(list(tmp_path.glob("*.npz"))) <= cores()

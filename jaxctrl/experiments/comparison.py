@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 Comparator = str | Controller | Callable[..., Controller]
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
     """What `compare` found. Printing it shows the table.
 
@@ -181,7 +181,7 @@ def _read_steps(steps: int | None, sources: dict[str, Disturbance]) -> int:
     return steps
 
 
-def _read_comparator(against: Any, system: System, names: list[str]) -> tuple[Comparator, str]:
+def _read_comparator(against: Any, system: System, names: list[str]) -> tuple[Any, str]:
     if against is None:
         is_plain = isinstance(system, LinearSystem) and system.steps is None
         against = best_disturbance_action if is_plain and system.observes == "state" else names[0]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import xarray
     from matplotlib.axes import Axes
 
-_MOST_TICKS = 8
+_MOST_TICKS, _ROOM_FOR_LETTERS = 8, 36
 
 
 def regret(
@@ -70,7 +70,10 @@ def heatmap(values: "xarray.DataArray", *, log: bool = False, ax: "Axes | None" 
         labels = values[name].values
         is_numeric = labels.dtype.kind in "iuf"
         stride = -(-len(labels) // _MOST_TICKS) if is_numeric else 1
-        axis.set_ticks(range(0, len(labels), stride), list(map(text, labels[::stride])))
+        shown = list(map(text, labels[::stride]))
+        is_crowded = axis is ax.xaxis and len(shown) * max(map(len, shown)) > _ROOM_FOR_LETTERS
+        slant = {"rotation": 40, "rotation_mode": "anchor", "ha": "right"} if is_crowded else {}
+        axis.set_ticks(range(0, len(labels), stride), shown, **slant)
         axis.set_label_text(text(name))
     return ax
 

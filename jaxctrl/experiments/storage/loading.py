@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 
 from jaxctrl.base.errors import InputError
 from jaxctrl.experiments.storage import nodes
-from jaxctrl.experiments.storage.archive import as_path, read_archive
+from jaxctrl.experiments.storage.archive import as_path, is_key, read_archive
 
 Node = dict[str, Any]
 
@@ -141,7 +141,7 @@ class _Reader:
         for name, part in parts.items():
             object.__setattr__(value, name, part)
         for name in sorted(nodes.static_names(cls)) if like is not None else ():
-            if not np.array_equal(parts[name] == getattr(like, name), True):
+            if parts[name] != getattr(like, name):
                 raise self._mismatch(f"{path}.{name}", repr(parts[name]), repr(getattr(like, name)))
         return value
 
@@ -164,6 +164,7 @@ def _filled(cls: Any, parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _describe(value: Any) -> str:
+    """What a template's leaf must share with the file's. Training may have changed its dtype."""
     if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return f"{value.dtype} of shape {value.shape}"
-    return "a number" if type(value) in (int, float) else f"a {type(value).__name__}"
+        return f"{'keys' if is_key(value) else 'numbers'} of shape {value.shape}"
+    return "numbers of shape ()" if isinstance(value, int | float) else f"a {type(value).__name__}"

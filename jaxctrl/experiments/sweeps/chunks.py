@@ -76,15 +76,24 @@ class Workers:
         in_threads(work, tasks(), self._threads)
 
     def _prepare(self, block: Block, runs: int, budget: int) -> tuple[int, _Calls]:
-        """Compile for the widest chunk that is wanted, and again if that is over the budget."""
+        """Compile for a guess at the best width, and again if its true memory is far from that."""
         axes = tuple(axis for axis, group in enumerate(block.groups) for _ in group.columns)
-        width = min(self._chunk_size or self._evened(runs, self._guess(block, budget)), runs)
+        run_bytes = _ARRAYS_AT_ONCE * block.program.largest_array
+        # An accelerator is best as full as can be, and a CPU with a chunk that fits its cache.
+        cached = max(_CPU_CACHE_BYTES // run_bytes, _CPU_LEAST_WIDTH)
+        widest = cached if self._on_cpu else _ACCELERATOR_WIDTH
+        width = self._evened(runs, min(widest, budget // run_bytes))
+        width = min(self._chunk_size or width, runs)
         while True:
             build = functools.partial(kernel, block.program, block.shape, axes, width)
             kernels = in_threads(build, self._devices, cores())
-            if self._chunk_size or kernels[0].bytes <= budget or width == 1:
+            affordable = width * budget // kernels[0].bytes
+            if affordable < width:
+                widest = min(affordable, width // 2)
+            better = self._evened(runs, min(widest, affordable))
+            if self._chunk_size or width <= better < 2 * width:
                 break
-            width = self._evened(runs, max(min(width * budget // kernels[0].bytes, width // 2), 1))
+            width = better
         return width, {
             device: functools.partial(each, [self._place(x, device) for x in block.columns])
             for device, each in zip(self._devices, kernels, strict=True)
@@ -107,13 +116,7 @@ class Workers:
         share = int(_ACCELERATOR_SHARE * min(free) / _CHUNKS_PER_ACCELERATOR)
         return 2 ** share.bit_length() // 2
 
-    def _guess(self, block: Block, budget: int) -> int:
-        """An accelerator is best as full as can be, and a CPU with a chunk that fits its cache."""
-        run_bytes = _ARRAYS_AT_ONCE * block.program.largest_array
-        cached = max(_CPU_CACHE_BYTES // run_bytes, _CPU_LEAST_WIDTH)
-        return max(min(cached if self._on_cpu else _ACCELERATOR_WIDTH, budget // run_bytes), 1)
-
     def _evened(self, runs: int, widest: int) -> int:
         """A width that wastes little on padding, and lets all lanes finish together."""
-        rounds = -(-runs // (widest * self._lanes))
+        rounds = -(-runs // (max(widest, 1) * self._lanes))
         return -(-runs // (rounds * self._lanes))

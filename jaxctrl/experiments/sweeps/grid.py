@@ -68,6 +68,7 @@ def _read_values(name: str, values: Any) -> Any:
         raise InputError("sweep cannot run under jit, vmap or grad. Put those inside its function.")
     if hasattr(values, "__array__") and not isinstance(values, jax.Array):
         values = np.asarray(values)
+        values = list(values) if values.dtype == object else values
     elif not isinstance(values, range | Mapping | jax.Array):
         values = list(values)
     if not len(values):

@@ -49,12 +49,11 @@ def kernel(
         rows = [column[indices[axis]] for column, axis in zip(columns, axes, strict=True)]
         return jax.vmap(jaxpr_as_fun(program.jaxpr), axis_size=width)(*rows)
 
-    array = functools.partial(
-        jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device)
-    )
+    first = jax.device_put(np.zeros(len(shape), np.uint32), device)
+    array = functools.partial(jax.ShapeDtypeStruct, sharding=first.sharding)
     rows = zip(axes, program.jaxpr.in_avals, strict=True)
     columns = [array((shape[axis], *row.shape), row.dtype) for axis, row in rows]
-    lowered = jax.jit(run, keep_unused=True).lower(columns, array((len(shape),), np.uint32))
+    lowered = jax.jit(run, keep_unused=True).lower(columns, first)
     compiled = lowered.compile()
     memory: Any = compiled.memory_analysis()
     needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
