@@ -178,6 +178,7 @@ def test_many_programs_get_a_warning_that_names_the_cause():
     [
         (draw, {"seed": range(10**12), "scale": [1.0]}, "1,000,000,000,000 runs"),
         (lambda x: {"y": jnp.zeros(10**8)}, {"x": range(10**6)}, "400,000.0 GB"),
+        (lambda x: {"y": x}, {"x": np.array([[1, 2**40]])}, "would cut to int32"),
         (draw, {"seed": 3}, "Put a single value in a list"),
         (draw, {"seed": "abc"}, "Put a single value in a list"),
         (draw, {"seed": []}, "no values"),

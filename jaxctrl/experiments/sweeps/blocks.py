@@ -21,7 +21,7 @@ from jaxctrl.base.tracing import precise
 from jaxctrl.experiments.storage.archive import is_key
 from jaxctrl.experiments.sweeps.grid import Axis, Column, Group
 from jaxctrl.experiments.sweeps.program import Program
-from jaxctrl.experiments.sweeps.ranges import WrappedSeedError, check_ranges, traced_dtype
+from jaxctrl.experiments.sweeps.ranges import WrappedIntegerError, check_ranges, traced_dtype
 
 Function = Callable[..., Mapping[str, Any]]
 Groups = tuple[Group, ...]
@@ -125,7 +125,7 @@ def _attempt(fn: Function, axes: list[Axis], groups: Groups) -> Block | Failure 
         return block
     except _RUN_FAILURES as failure:
         return Failure(groups, failure)
-    except WrappedSeedError:
+    except WrappedIntegerError:
         raise
     except Exception as error:
         return error

@@ -30,8 +30,8 @@ _MONOTONE: dict[str, Callable[..., Any]] = {
 }
 
 
-class WrappedSeedError(InputError):
-    """Passing the seed as a Python integer would not help, as JAX cuts those too."""
+class WrappedIntegerError(InputError):
+    """Passing the value untraced would not help, as JAX would cut that too, without a word."""
 
 
 def traced_dtype(column: Column) -> Any:
@@ -47,6 +47,13 @@ def traced_dtype(column: Column) -> Any:
 
 def check_ranges(jaxpr: Jaxpr, columns: list[Column]) -> None:
     """Raise `OverflowError` unless the trace treats these columns as Python would."""
+    for column in columns:
+        span, dtype = _span(column), traced_dtype(column)
+        if span is not None and not column.weak and not _holds(dtype, span):
+            raise WrappedIntegerError(
+                f"An axis holds the NumPy integer {max(span, key=abs)}, which JAX would cut to "
+                f"{dtype}. Set jax_enable_x64, or use smaller values or an axis of keys."
+            )
     spans: dict[Any, Range] = {
         variable: span
         for variable, column in zip(jaxpr.invars, columns, strict=True)
@@ -92,7 +99,7 @@ def _apply(equation: Any, spans: list[Range]) -> Range:
 def _check_seed(span: Range) -> None:
     bits = jnp.iinfo(jax.dtypes.canonicalize_dtype(int)).bits
     if span[0] < -(2 ** (bits - 1)) or span[1] >= 2**bits:
-        raise WrappedSeedError(
+        raise WrappedIntegerError(
             f"A seed may reach {max(span, key=abs)}, but jax.random.key keeps only {bits} bits of "
             "it, so different seeds could give the same run. Use smaller seeds, an axis of keys, "
             "or jax.random.fold_in to combine two. With jax_enable_x64 it keeps 64 bits."
