@@ -24,7 +24,8 @@ Outputs = dict[str, np.ndarray]
 _Calls = dict[Any, Callable[[int], list[np.ndarray]]]  # for each device, a chunk from its start
 
 _ARRAYS_AT_ONCE = 4  # a first guess at a run's memory, in units of its largest array
-_CPU_CACHE_BYTES, _CPU_LEAST_WIDTH, _CPU_CHUNK_BYTES = 2**21, 128, 2**28
+_CPU_CACHE_BYTES, _CPU_LEAST_WIDTH, _CPU_CHUNK_BYTES = 2**21, 256, 2**28
+_MANY_ROUNDS = 16  # then padding costs less than an odd width, which vectorises badly
 _ACCELERATOR_WIDTH, _ACCELERATOR_SHARE = 2**20, 0.6
 _CHUNKS_PER_ACCELERATOR = 2  # one computes while the other's results are copied and stored
 
@@ -80,7 +81,7 @@ class Workers:
         axes = tuple(axis for axis, group in enumerate(block.groups) for _ in group.columns)
         run_bytes = _ARRAYS_AT_ONCE * block.program.largest_array
         # An accelerator is best as full as can be, and a CPU with a chunk that fits its cache.
-        cached = max(_CPU_CACHE_BYTES // run_bytes, _CPU_LEAST_WIDTH)
+        cached = max(_power_of_two(_CPU_CACHE_BYTES // run_bytes), _CPU_LEAST_WIDTH)
         widest = cached if self._on_cpu else _ACCELERATOR_WIDTH
         width = self._evened(runs, min(widest, budget // run_bytes))
         width = min(self._chunk_size or width, runs)
@@ -113,10 +114,14 @@ class Workers:
         free = [r["bytes_limit"] - r["bytes_in_use"] for r in reports if r.get("bytes_limit")]
         if self._on_cpu or not free:
             return _CPU_CHUNK_BYTES
-        share = int(_ACCELERATOR_SHARE * min(free) / _CHUNKS_PER_ACCELERATOR)
-        return 2 ** share.bit_length() // 2
+        return _power_of_two(int(_ACCELERATOR_SHARE * min(free) / _CHUNKS_PER_ACCELERATOR))
 
     def _evened(self, runs: int, widest: int) -> int:
         """A width that wastes little on padding, and lets all lanes finish together."""
-        rounds = -(-runs // (max(widest, 1) * self._lanes))
-        return -(-runs // (rounds * self._lanes))
+        widest = max(widest, 1)
+        rounds = -(-runs // (widest * self._lanes))
+        return widest if rounds > _MANY_ROUNDS else -(-runs // (rounds * self._lanes))
+
+
+def _power_of_two(most: int) -> int:
+    return 2 ** most.bit_length() // 2
