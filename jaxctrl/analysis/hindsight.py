@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -11,7 +10,7 @@ from jaxctrl.analysis.minimise import Minimum, as_implicit, minimise
 from jaxctrl.base.checks import as_array, as_count, as_series, check_covers
 from jaxctrl.base.errors import DivergenceError, InputError, checked, nan_unless
 from jaxctrl.base.numerics import inverse_root
-from jaxctrl.base.tracing import cast, compiled, float_dtype
+from jaxctrl.base.tracing import cast, compiled, constant, float_dtype
 from jaxctrl.controllers.disturbance_action import DisturbanceActionController
 from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.lqg import LQGController
@@ -84,12 +83,12 @@ def best_disturbance_action(
     from_outputs = system.observes != "state" or noise is not None or L is not None
     design = design_loop(system, problem.cost, K, from_outputs=from_outputs, noise=noise, L=L)
     may_pull = problem.cost.has_target or not is_quadratic(problem.cost)
-    constant = may_pull if offset is None else bool(offset)
-    history = History(system.observation_dim, memory, constant, features)
+    with_offset = may_pull if offset is None else bool(offset)
+    history = History(system.observation_dim, memory, with_offset, features)
     check_covers(len(problem.w), {"system": system.steps, "forecast": history.steps})
-    nominal = nominal_run(system, design.state_cost) if constant else None
+    nominal = nominal_run(system, design.state_cost) if with_offset else None
     loop = _Loop(design.observer, design.model.K, history, nominal)
-    found = _search_policies(problem, loop, design.model, offset is None and constant)
+    found = _search_policies(problem, loop, design.model, offset is None and with_offset)
     policy = checked(*found, DivergenceError(_UNSETTLED))
     return DisturbanceActionController.from_parts(
         design.observer, design.model.K, history, policy, nominal
@@ -196,7 +195,7 @@ def _search_policies(
 ) -> tuple[Policy, Bool[Array, ""]]:
     """The best policy, and whether the search settled."""
     problem, loop, model = cast((problem, loop, model), float_dtype((problem.system, problem.w)))
-    fixed, fixed_loop, model = _constant((problem, loop, model))
+    fixed, fixed_loop, model = constant((problem, loop, model))
     regressors = fixed_loop.features(fixed)
     if only_if_pulled:
         regressors = regressors.at[:, -1].multiply(fixed.pulls())
@@ -218,7 +217,7 @@ def _search_gains(
     problem: _Problem, model: QuadraticModel, starts: int
 ) -> tuple[Gain, Bool[Array, ""]]:
     problem, model = cast((problem, model), float_dtype((problem.system, problem.w)))
-    fixed, model = _constant((problem, model))
+    fixed, model = constant((problem, model))
     (n, m), dtype = fixed.system.B.shape, model.K.dtype
 
     def total(problem: _Problem, K: Gain) -> Scalar:
@@ -240,11 +239,6 @@ def _search_gains(
     found, K, left, right = jax.tree.map(lambda leaf: leaf[best], searches)
     point = as_implicit(lambda point: total(problem, K + left @ point @ right), found.point)
     return K + left @ point @ right, found.settled
-
-
-def _constant(tree: Any) -> Any:
-    """Hide a tree from differentiation: the search itself is not differentiated."""
-    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
 
 
 def _action_units(run: Run, model: QuadraticModel) -> Float[Array, "m m"]:

@@ -83,6 +83,10 @@ class DisturbanceActionController(Controller):
     def is_linear(self) -> bool:
         return True
 
+    @property
+    def trainable(self) -> tuple[Array | None, ...]:
+        return self.M, self.G, self.offset
+
     def init(self) -> _State:
         return self.observer.init(), self.history.init(self.M.dtype)
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, PyTree
 
 from jaxctrl.base.checks import as_array, with_shape
 from jaxctrl.base.errors import InputError, is_violated, nan_unless
 from jaxctrl.base.numerics import inverse_root
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.core.controller import Controller, Feedback, check_controller
-from jaxctrl.core.cost import AdversarialCost, Cost, Scalar, as_cost
+from jaxctrl.core.cost import AdversarialCost, Cost, CostView, Scalar, as_any_cost
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
 from jaxctrl.linalg.dense import pseudo_inverse
 from jaxctrl.models.linearization import as_system, linearize
@@ -79,10 +79,9 @@ class Shifted(Controller):
         return None if observation is None else observation - self.observation
 
 
-class _ShiftedCost(Cost):
+class _ShiftedCost(CostView):
     """A cost, as a function of deviations from a point."""
 
-    cost: Cost
     x: State
     u: Action
 
@@ -93,19 +92,8 @@ class _ShiftedCost(Cost):
         return self.cost.at_end(self.x + x, t)
 
     @property
-    def steps(self) -> int | None:
-        return self.cost.steps
-
-    @property
     def has_target(self) -> bool:
         return True
-
-    @property
-    def on_outputs(self) -> bool:
-        return getattr(self.cost, "on_outputs", False)
-
-    def quadratic_weights(self, t: Time | None = None) -> Float[Array, "n+m n+m"] | None:
-        return self.cost.quadratic_weights(t)
 
     def stand_in(self, n: int, m: int) -> Cost | None:
         stand_in = self.cost.stand_in(n, m)
@@ -147,8 +135,8 @@ def around(
     if cost is None or isinstance(cost, AdversarialCost):
         cost = None  # each step will reveal its own
     else:
-        cost = cost if isinstance(cost, Cost) else as_cost(cost)
-        cost = _ShiftedCost(cost, y if getattr(cost, "on_outputs", False) else x, u)
+        cost = as_any_cost(cost)
+        cost = _ShiftedCost(cost, y if cost.on_outputs else x, u)
     return Shifted(design(linearize(system, x, u), cost, **options), y, u)
 
 

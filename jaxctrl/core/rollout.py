@@ -29,7 +29,6 @@ _SERIES = {
     "cost_parameters": "cost_parameters",
     "observations": "observation",
 }
-_DEFAULT_RECORD = ("states", "actions", "costs", "disturbances", "cost_parameters")
 
 
 class Run(eqx.Module):
@@ -69,7 +68,7 @@ def rollout(
     x0: Any = None,
     controller_state: PyTree = None,
     start: LoopState | None = None,
-    record: Collection[str] = _DEFAULT_RECORD,
+    record: Collection[str] | None = None,
     probe: Callable[[Step], PyTree] | None = None,
 ) -> Run:
     """Run the closed loop, in the dtype of the plant and w. It works under `jit`, `vmap`, `grad`.
@@ -86,7 +85,8 @@ def rollout(
         start: an earlier run's `final`, to continue it exactly. A new `key` restarts the
             disturbance, and `x0` and `controller_state` replace their parts.
         record: which of "states", "actions", "costs", "disturbances", "cost_parameters" and
-            "observations" to keep. With `()`, memory does not grow with the length of the run.
+            "observations" to keep. By default all, but observations only if the plant has outputs.
+            With `()`, memory does not grow with the length of the run.
         probe: a function of each `Step`, to record anything else.
 
     Raises:
@@ -101,6 +101,8 @@ def rollout(
     key = None if key is None else as_key(key)
     if start is not None and not isinstance(start, LoopState):
         raise InputError(f"start must be a run's `final`, but is a {type(start).__name__}.")
+    if record is None:
+        record = set(_SERIES) - {"observations"} if system.observes == "state" else set(_SERIES)
     record = {record} if isinstance(record, str) else set(record)
     if unknown := record - set(_SERIES):
         raise InputError(f"Cannot record {sorted(unknown)}. Choose from {list(_SERIES)}.")

@@ -61,6 +61,11 @@ class System(eqx.Module):
 
 def wrong_system(given: Any, needed: str) -> InputError:
     """The error for something else passed as a plant."""
+    if isinstance(given, System):
+        return InputError(
+            f"system must be a {needed}, but is a {type(given).__name__}. A Saturated plant keeps "
+            "its model in .system, and linearize gives a linear model of any other."
+        )
     return InputError(
         f"system must be a {needed}, but is a {type(given).__name__}. Convert a model of "
         "python-control or SciPy with from_statespace(model), adding dt= to discretise one that "
