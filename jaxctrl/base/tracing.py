@@ -123,6 +123,13 @@ def _(size: int, batched: Any, condition: Bool[Array, " batch"]) -> tuple[Bool[A
     return in_any_run(jnp.any(condition)), False
 
 
+def when(condition: Bool[Array, ""], compute: Callable[[], Result], otherwise: Result) -> Result:
+    """`compute()` if the condition holds. Under `vmap` it is skipped unless some run needs it."""
+    return jax.lax.cond(
+        in_any_run(condition), lambda: choose(condition, compute(), otherwise), lambda: otherwise
+    )
+
+
 def in_turn_on_cpu(function: Callable[..., Result]) -> Callable[..., Result]:
     """On a CPU, take a `vmap`'s members one after another. The result has no derivatives."""
     wrapped = custom_vmap(function := precise(function))  # the rule is traced later

@@ -1,6 +1,5 @@
 """LQR that learns its plant as it runs."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxctrl.base.checks import as_array, as_key, as_positive
 from jaxctrl.base.errors import InputError
 from jaxctrl.base.numerics import inverse_root, times
-from jaxctrl.base.tracing import in_any_run
+from jaxctrl.base.tracing import choose, when
 from jaxctrl.controllers.linear import StateFeedback
 from jaxctrl.controllers.lqr import as_quadratic
 from jaxctrl.controllers.quadratic import check_design, optimal_model, steady_tracking
@@ -102,9 +101,9 @@ class AdaptiveLQR(StateFeedback):
 
         def redesign() -> Policy:
             new, usable = self._design(fit, count.astype(extent.dtype))
-            return jax.tree.map(functools.partial(jnp.where, wanted & usable), new, state.policy)
+            return choose(usable, new, state.policy)
 
-        policy = jax.lax.cond(in_any_run(wanted), redesign, lambda: state.policy)
+        policy = when(wanted, redesign, state.policy)
         return AdaptiveState(fit, policy, count, due, jnp.where(wanted, extent, known))
 
     def _design(self, fit: RecursiveDynamics, count: Array) -> tuple[Policy, Array]:

@@ -1,51 +1,84 @@
-"""A and B from a run with random probing, unbiased by any disturbance that cannot see the probes.
+"""A and B from a run with random probing, under any disturbance that cannot see the probes.
 
 Least squares is biased when the disturbance is correlated in time, as the state then predicts it.
-This regresses only on the part of the state and the action that recent probes explain.
+This regresses on the part of the state and the action that recent probes explain, after filtering
+out what is predictable in the disturbance: the method of refined instrumental variables.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxctrl.base.numerics import inverse_root
+from jaxctrl.base.numerics import inverse_root, ratio
 from jaxctrl.linalg.dense import Square, diagonal, solve
 from jaxctrl.linalg.lyapunov import stabilised
 
-_LEAST_LAGS = 10
+WHITENING = 8  # the order of the filter
+_ROUNDS = 3
+# Where the probes explain under this multiple of what chance would, least squares takes over.
+_CHANCE = 3
+_ACCURACY = 0.25  # the relative standard error of B that is good enough
 
 
-class InstrumentedDynamics(NamedTuple):
-    """Sums over the rows `z = (x, u, next x - x)`."""
+class InstrumentedFit(NamedTuple):
+    """Sums over records, for the regression of the state's change on the state and the action."""
 
-    probes: Float[Array, " lags*m"]  # newest first
-    cross: Float[Array, "n+m+n lags*m"]
-    gram: Float[Array, "n+m+n n+m"]
+    moments: Float[Array, "n+m n+m+n"]
+    squares: Float[Array, " n"]  # of the residuals
     count: Float[Array, ""]
 
     @classmethod
-    def at_rest(cls, n: int, m: int, dtype: jnp.dtype) -> "InstrumentedDynamics":
-        width = m * max(_LEAST_LAGS, 2 * n)
-        shapes = (width,), (2 * n + m, width), (2 * n + m, n + m), ()
-        return cls(*(jnp.zeros(shape, dtype) for shape in shapes))
+    def empty(cls, n: int, m: int, dtype: jnp.dtype) -> "InstrumentedFit":
+        return cls(*(jnp.zeros(shape, dtype) for shape in [(n + m, 2 * n + m), (n,), ()]))
 
-    def update(self, x: Array, u: Array, next_x: Any, probe: Array) -> "InstrumentedDynamics":
-        """One more transition, whose probe is white and of unit variance."""
-        probes = jnp.concatenate([probe, self.probes[: -len(probe)]])
-        row = jnp.concatenate([x, u, next_x - x])
-        cross, gram = jnp.outer(row, probes), jnp.outer(row, row[: -len(x)])
-        return InstrumentedDynamics(probes, self.cross + cross, self.gram + gram, self.count + 1)
+    def extended(
+        self, rows: Float[Array, "T n+m+n"], probes: Float[Array, "T m"]
+    ) -> "InstrumentedFit":
+        """Add a record of rows (x, u, next x - x), whose probes are white and of unit variance."""
+        k, count = len(self.moments), len(rows) - WHITENING
+        lags = WHITENING + max(10, 2 * len(self.squares))
+        instruments = _delays(probes, lags)[WHITENING:].reshape(count, -1)
+        windows = _delays(rows, WHITENING + 1)[WHITENING:]
 
-    def solved(self) -> tuple[Square, Float[Array, "n m"]]:
-        """A, which is taken to be stable, and B."""
-        rows, k = self.gram.shape
-        n, explained = rows - k, self.cross @ self.cross[:k].T / self.count
-        # Where the probes explain no more than chance does, least squares is the better guess.
-        moments = explained + len(self.probes) / self.count * self.gram
-        unit = inverse_root(diagonal(moments[:k]))
-        ridge = k * jnp.finfo(unit.dtype).eps * jnp.eye(k, dtype=unit.dtype)
-        scaled = unit[:, None] * moments[:k] * unit[None] + ridge
-        change = solve(scaled, unit[:, None] * moments[k:].T).T * unit[None]
-        A = change[:, :n] + jnp.eye(n, dtype=unit.dtype)
-        return stabilised(A, jnp.ones(n, unit.dtype)), change[:, n:]
+        def refine(_: int, carry: tuple[Array, InstrumentedFit]) -> tuple[Array, InstrumentedFit]:
+            filtered = jnp.einsum("l,tlc->tc", carry[0], windows)
+            cross = instruments.T @ filtered
+            chance = _CHANCE * len(cross) * filtered[:, :k].T @ filtered
+            moments = self.moments + (cross[:, :k].T @ cross + chance) / count
+            residuals = windows[..., k:] - windows[..., :k] @ _solved(moments)
+            squares = self.squares + jnp.sum(jnp.einsum("l,tlc->tc", carry[0], residuals) ** 2, 0)
+            return _whitening(residuals), InstrumentedFit(moments, squares, self.count + count)
+
+        unfiltered = jnp.eye(WHITENING + 1, dtype=rows.dtype)[0]
+        return jax.lax.fori_loop(0, _ROUNDS, refine, (unfiltered, self))[1]
+
+    def solved(self) -> tuple[Square, Float[Array, "n m"], Bool[Array, ""]]:
+        """A, which is taken to be stable, B, and whether the probes stood out of the noise."""
+        k, n = len(self.moments), len(self.squares)
+        change = _solved(self.moments).T
+        A, B = change[:, :n] + jnp.eye(n, dtype=change.dtype), change[:, n:]
+        signal = B**2 @ diagonal(self.moments[:, :k])[n:] * self.count
+        strength = jnp.where(signal > 0, ratio(signal, self.squares, otherwise=jnp.inf), 0)
+        return stabilised(A, jnp.ones_like(A[0])), B, strength.sum() * _ACCURACY**2 > B.size
+
+
+def _delays(series: Float[Array, "T c"], count: int) -> Float[Array, "T count c"]:
+    padded = jnp.pad(series, ((count - 1, 0), (0, 0)))
+    return padded[jnp.arange(len(series))[:, None] + jnp.arange(count)[None, ::-1]]
+
+
+def _solved(moments: Float[Array, "k k+c"]) -> Float[Array, "k c"]:
+    """Normal equations, with their right-hand sides beside them."""
+    k = len(moments)
+    unit = inverse_root(diagonal(moments[:, :k]))[:, None]
+    ridge = k * jnp.finfo(unit.dtype).eps * jnp.eye(k, dtype=unit.dtype)
+    return unit * solve(unit * moments[:, :k] * unit.T + ridge, unit * moments[:, k:])
+
+
+def _whitening(residuals: Float[Array, "T lags n"]) -> Float[Array, " lags"]:
+    """The one filter that leaves least of all the channels."""
+    scaled = residuals * inverse_root(jnp.sum(residuals[:, :1] ** 2, axis=0, keepdims=True))
+    gram = jnp.einsum("tkc,tlc->kl", scaled, scaled)
+    return jnp.concatenate([jnp.ones_like(gram[0, :1]), -_solved(jnp.roll(gram[1:], -1, 1))[:, 0]])

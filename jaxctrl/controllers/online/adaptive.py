@@ -9,21 +9,24 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxctrl.base.checks import as_array, as_count, as_key, as_positive
 from jaxctrl.base.numerics import times
-from jaxctrl.base.tracing import in_any_run
+from jaxctrl.base.tracing import choose, when
 from jaxctrl.controllers.linear import StateFeedback
 from jaxctrl.controllers.online.controller import OnlineState, Optimizer
+from jaxctrl.controllers.online.counterfactual import exact
 from jaxctrl.controllers.online.gpc import GPC
 from jaxctrl.core.controller import Feedback
 from jaxctrl.core.system import Action, State, Time
-from jaxctrl.identification.instruments import InstrumentedDynamics
+from jaxctrl.identification.instruments import WHITENING, InstrumentedFit
 from jaxctrl.models.linear_system import LinearSystem
 
 
 class AdaptiveGPCState(NamedTuple):
-    """`gpc.system` is the identified model, once `age` has passed the exploration."""
+    """`gpc.system` is the identified model, once it is no longer `exploring`."""
 
+    exploring: Bool[Array, ""]
     age: Int[Array, ""]
-    fit: InstrumentedDynamics
+    record: Float[Array, "explore n+m+n+m"]  # rows of x, the added action, x's change, the signs
+    fit: InstrumentedFit
     gpc: GPC
     learned: OnlineState
 
@@ -32,14 +35,15 @@ class AdaptiveGPC(StateFeedback):
     """GPC for an unknown plant whose state is seen, after Hazan, Kakade and Singh.
 
     For `explore` steps it plays `u = -K x` plus random signs. It then identifies A and B from how
-    the state followed those signs, which no disturbance can bias, and runs `GPC` on that model.
+    the state followed those signs, which a periodic disturbance cannot bias, and runs `GPC` on
+    that model. If the signs have not yet stood out of the noise, it explores as long again.
     It keeps K throughout, so that the guard has a gain to fall back on that is known to be safe.
 
     Args:
         K: an (m, n) gain that stabilises the plant. Zero will do if the plant is stable.
         cost: as for `GPC`.
         key: seeds the exploration.
-        explore: the length of the exploration.
+        explore: the length of a round of exploration.
         exploration: the size of the signs, in the action's units. They should move the state
             about as much as the disturbance does.
 
@@ -48,7 +52,7 @@ class AdaptiveGPC(StateFeedback):
 
     placeholder: GPC
     key: PRNGKeyArray
-    explore: Int[Array, ""]
+    explore: int = eqx.field(static=True)
     exploration: Float[Array, "*m"]
     has_own_optimizer: bool = eqx.field(static=True)
 
@@ -66,12 +70,15 @@ class AdaptiveGPC(StateFeedback):
     ):
         self.K, self.key = as_array(K, "K", ("m", "n")), as_key(key)
         m, n = self.K.shape
-        self.explore = jnp.int32(as_count(explore, "explore", least=2 * (n + m)))
+        self.explore = as_count(explore, "explore", least=WHITENING + 4 * (n + m))
         self.exploration = as_positive(exploration, "exploration", (), (m,))
         # Any model that K stabilises gives the shapes, and checks the arguments.
         B = jnp.eye(n, m, dtype=self.K.dtype)
         options = {"memory": memory, "optimizer": optimizer, "features": features}
-        self.placeholder = GPC(LinearSystem(B @ self.K, B), cost, K=self.K, **options)
+        gpc = GPC(LinearSystem(B @ self.K, B), cost, K=self.K, **options)
+        # The identified model will be traced, and so will get the exact ideal cost.
+        form = exact(gpc.system, self.K, gpc.history)
+        self.placeholder = eqx.tree_at(lambda gpc: gpc.counterfactual, gpc, form)
         self.has_own_optimizer = optimizer is not None
 
     @property
@@ -79,10 +86,12 @@ class AdaptiveGPC(StateFeedback):
         return self.placeholder.steps
 
     def init(self) -> AdaptiveGPCState:
-        fit = InstrumentedDynamics.at_rest(*self.K.shape[::-1], self.K.dtype)
-        shapes = eqx.filter_eval_shape(self._controller, fit)
-        gpc = jax.tree.map(lambda leaf: jnp.zeros(jnp.shape(leaf), jnp.result_type(leaf)), shapes)
-        return AdaptiveGPCState(jnp.int32(0), fit, gpc, gpc.init())
+        (m, n), dtype, gpc = self.K.shape, self.K.dtype, self.placeholder
+        record, fit = (
+            jnp.zeros((self.explore, 2 * (n + m)), dtype),
+            InstrumentedFit.empty(n, m, dtype),
+        )
+        return AdaptiveGPCState(jnp.bool_(True), jnp.int32(0), record, fit, gpc, gpc.init())
 
     def _signs(self, age: Array) -> Action:
         key = jax.random.fold_in(self.key, age)
@@ -91,27 +100,32 @@ class AdaptiveGPC(StateFeedback):
     def act(self, state: AdaptiveGPCState, observation: State, t: Time) -> tuple[Action, Any]:
         probing = self.exploration * self._signs(state.age) - times(self.K, observation)
         learned = state.gpc.act(state.learned, observation, t)[0]
-        return jnp.where(state.age < self.explore, probing, learned), state
+        return jnp.where(state.exploring, probing, learned), state
 
     def update(self, state: AdaptiveGPCState, feedback: Feedback) -> AdaptiveGPCState:
-        def probe(state: AdaptiveGPCState) -> AdaptiveGPCState:
-            x, signs = feedback.observation, self._signs(state.age)
-            added = feedback.action + times(self.K, x)
-            return state._replace(fit=state.fit.update(x, added, feedback.next_observation, signs))
+        x, row, m = feedback.observation, state.age % self.explore, len(self.K)
+        assert feedback.next_observation is not None  # the state is never late
+        added, moved = feedback.action + times(self.K, x), feedback.next_observation - x
+        entry = jnp.concatenate([x, added, moved, self._signs(state.age)])
+        record = jax.lax.dynamic_update_index_in_dim(state.record, entry, row, 0)
 
-        def commit(state: AdaptiveGPCState) -> AdaptiveGPCState:
-            gpc = self._controller(state.fit)
-            return state._replace(gpc=gpc, learned=gpc.init())
+        def identify() -> tuple[Array, InstrumentedFit, GPC]:
+            fit = state.fit.extended(record[:, :-m], record[:, -m:])
+            F, B, accurate = fit.solved()
+            return ~accurate, fit, choose(accurate, self._controller(F, B), state.gpc)
 
-        def control(state: AdaptiveGPCState) -> AdaptiveGPCState:
-            return state._replace(learned=state.gpc.update(state.learned, feedback))
+        def learn() -> OnlineState:
+            return state.gpc.update(state.learned, feedback)
 
-        state = _when(state.age >= self.explore, control, state)
-        state = _when(state.age < self.explore, probe, state)
-        return _when(state.age == self.explore - 1, commit, state)._replace(age=state.age + 1)
+        learned = when(~state.exploring, learn, state.learned)
+        due = state.exploring & (row == self.explore - 1)
+        exploring, fit, gpc = when(due, identify, (state.exploring, state.fit, state.gpc))
+        learned = when(due, gpc.init, learned)
+        return AdaptiveGPCState(exploring, state.age + 1, record, fit, gpc, learned)
 
-    def _controller(self, fit: InstrumentedDynamics) -> GPC:
-        (F, B), like = fit.solved(), self.placeholder
+    def _controller(self, F: Array, B: Array) -> GPC:
+        """GPC with the placeholder's settings, for the model whose loop under K is F."""
+        like = self.placeholder
         return GPC(
             LinearSystem(F + B @ self.K, B),
             like.cost,
@@ -121,10 +135,3 @@ class AdaptiveGPC(StateFeedback):
             features=like.history.further,
             offset=like.history.offset,
         )
-
-
-def _when(condition: Bool[Array, ""], change: Any, state: AdaptiveGPCState) -> AdaptiveGPCState:
-    def changed() -> AdaptiveGPCState:
-        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(state), state)
-
-    return jax.lax.cond(in_any_run(condition), changed, lambda: state)

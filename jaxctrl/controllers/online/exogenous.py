@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxctrl.base.tracing import in_any_run
+from jaxctrl.base.tracing import when
 from jaxctrl.core.cost import Scalar
 from jaxctrl.linalg.dense import unpooled
 
@@ -44,10 +44,9 @@ class Exogenous(NamedTuple):
             residuals = factor[k:, k:]
             latest = jnp.sum(residuals @ metric * residuals) / _BLOCK
             weight = jnp.maximum(rate, _BLOCK / (steps + 1).astype(row.dtype))
-            energy = self.energy + weight * (latest - self.energy)
-            return jnp.where(due, factor[:k], self.factor), jnp.where(due, energy, self.energy)
+            return factor[:k], self.energy + weight * (latest - self.energy)
 
-        factor, energy = jax.lax.cond(in_any_run(due), absorb, lambda: (self.factor, self.energy))
+        factor, energy = when(due, absorb, (self.factor, self.energy))
         return Exogenous(factor, rows, energy)
 
 

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxctrl.base.numerics import inverse_root
-from jaxctrl.base.tracing import compiled, settled
+from jaxctrl.base.tracing import choose, compiled, settled
 from jaxctrl.controllers.online.design import Design
 from jaxctrl.controllers.online.exogenous import Exogenous
 from jaxctrl.controllers.online.features import History, Policy
@@ -33,7 +33,8 @@ _ALARM, _CALM, _LOUDER = 4, 2, 1.5
 # A pause gives up when the level has not halved in this many steps: twice as many next time.
 _PATIENCE = 80
 _SURPRISE = 3  # the growth of the true disturbance that counts as a burst
-_WARIER = 4  # how much smaller the actions must be after each fault, to count as small
+# Without a surprise, actions must be this much smaller to count as small; more after each lapse.
+_DOUBT, _WARIER = 8, 4
 _CUT = 0.35  # what a fault leaves of the share
 _RECOVERY, _SLOWER = 0.002, 3  # the share's growth a step, and how much each fault slows it
 _SPIKE = 10  # no action costs more than this multiple of what is usual
@@ -63,6 +64,8 @@ class Verdict(NamedTuple):
     ceiling: Levels
     share: Scalar
     faults: Scalar
+    blamed: Scalar  # the level of the last fault
+    doubt: Scalar  # how small the actions must be, to be pardoned without a pause
     patience: Scalar
     wait: Scalar  # the steps that a pause has left; zero outside one
     alarm: Levels  # at the start of the pause
@@ -99,7 +102,9 @@ class Guarded(Learner):
         exogenous = Exogenous.at_rest(len(self.weights), len(self.metric), policy.dtype)
         watch = Watch(jnp.int32(0), levels, zero, zero, exogenous, zero, zero + _GRACE)
         ceiling = levels._replace(paid=zero - jnp.finfo(zero.dtype).max)
-        verdict = Verdict(ceiling, zero + 1, zero, zero + _PATIENCE, zero, levels, zero)
+        verdict = Verdict(
+            ceiling, zero + 1, zero, zero, zero + _DOUBT, zero + _PATIENCE, zero, levels, zero
+        )
         return GuardState(self.inner.init(policy), zero + 1, watch, verdict)
 
     def policy(self, state: GuardState) -> Policy:
@@ -157,41 +162,44 @@ def _observe(watch: Watch, now: Levels, own: Scalar, row: Array, metric: Array) 
 
 def _judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[Array, ""]]:
     """The next verdict, and whether a pause starts with it."""
-    now, paused = watch.levels, old.wait > 0
+    now, paused, influence = watch.levels, old.wait > 0, leverage * watch.lingering
     peak = jnp.maximum(old.peak, now.run)
     halved = now.run < peak / 2
     outlasted = paused & (old.wait <= 1) & ~halved
-    small = leverage * _WARIER**old.faults * watch.lingering < now.run
-    believed = (watch.steps <= _AVERAGING) | (small & (watch.grace > 0)) | outlasted
-    ceiling = _pick(believed, jax.tree.map(jnp.maximum, old.ceiling, now), old.ceiling)
-
-    resumed = paused & (now.run < _CALM * ceiling.run) | outlasted
-    at_fault = resumed & (ceiling.run < old.alarm.run / 2) & (now.paid < old.alarm.paid)
-    # A state far from the origin may be what the cost asks for. It is then no dearer than K's.
-    harmless = jnp.maximum(
-        now.run * (now.paid <= ceiling.paid), old.alarm.run * (resumed & ~at_fault)
-    )
-    ceiling = ceiling._replace(run=jnp.maximum(ceiling.run, harmless))
-
     # Until the first fault, growth is put down to the disturbance unless w has grown with it.
-    louder = (now.disturbance > _LOUDER * ceiling.disturbance) | (old.faults > 0)
-    alarmed = ~paused & louder & (now.run > _ALARM * ceiling.run)
-    wait = jnp.where(alarmed | halved, old.patience, old.wait - 1) * (alarmed | paused & ~resumed)
+    louder = (now.disturbance > _LOUDER * old.ceiling.disturbance) | (old.faults > 0)
+    suspect = ~paused & louder & (now.run > _ALARM * old.ceiling.run)
+
+    bursting = (watch.grace > 0) & (_WARIER**old.faults * influence < now.run)
+    believed = (watch.steps <= _AVERAGING) | bursting
+    pardoned = suspect & ~believed & (old.doubt * influence < now.run)
+    # A state far from the origin may be what the cost asks for. It is then no dearer than K's.
+    wanted = old.ceiling._replace(run=now.run * (now.paid <= old.ceiling.paid))
+    reached = choose(believed | pardoned | outlasted, now, wanted)
+    ceiling = jax.tree.map(jnp.maximum, old.ceiling, reached)
+
+    resumed = paused & (now.run < _CALM * ceiling.run)
+    at_fault = resumed & (ceiling.run < old.alarm.run / 2) & (now.paid < old.alarm.paid)
+    ceiling = ceiling._replace(run=jnp.maximum(ceiling.run, old.alarm.run * (resumed & ~at_fault)))
+    # If K alone reaches the level that was blamed on the learner, the blame was wrong.
+    blamed = jnp.where(at_fault, old.alarm.run, old.blamed)
+    cleared = ceiling.run >= blamed
+
+    alarmed = suspect & (now.run > _ALARM * ceiling.run)
     growth = jnp.where(at_fault, _CUT, 1 + _RECOVERY * _SLOWER**-old.faults * ~paused)
+    wait = jnp.where(alarmed | halved, old.patience, jnp.maximum(old.wait - 1, 1))
     verdict = Verdict(
         ceiling=ceiling,
-        share=jnp.minimum(old.share * growth, 1),
-        faults=old.faults + at_fault,
+        share=jnp.where(cleared, 1, jnp.minimum(old.share * growth, 1)),
+        faults=(old.faults + at_fault) * ~cleared,
+        blamed=blamed,
+        doubt=jnp.where(pardoned, _WARIER * old.doubt, old.doubt),
         patience=jnp.where(outlasted, 2 * old.patience, old.patience),
-        wait=wait,
-        alarm=_pick(alarmed, now, old.alarm),
+        wait=wait * (alarmed | paused & ~resumed),
+        alarm=choose(alarmed, now, old.alarm),
         peak=jnp.where(alarmed | halved, now.run, peak),
     )
     return verdict, alarmed
-
-
-def _pick(condition: Bool[Array, ""], chosen: Levels, otherwise: Levels) -> Levels:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
 @settled

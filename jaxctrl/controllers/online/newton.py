@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxctrl.base.numerics import ratio
-from jaxctrl.base.tracing import compiled, in_any_run, settled
+from jaxctrl.base.tracing import compiled, settled, when
 from jaxctrl.controllers.online.curvature import Curvature, loop_curvature
 from jaxctrl.controllers.online.design import Design
 from jaxctrl.controllers.online.features import History, Policy
@@ -109,14 +109,12 @@ class NewtonLearner(Learner):
         )
         block = Block(*rows, gradients=jnp.where(row == 0, 0, state.block.gradients) + gradients)
         pulled, due = state.pulled | pulls, row == self._interval - 1
-        fitted = state.leaders, state.stiffness
 
         def refit() -> tuple[tuple[Leader, ...], Scalar]:
             leaders = self._refit(state.leaders, block, secants, age, pulled)
-            new = leaders, secants.safe_stiffness * leaders[0].policy.any()
-            return jax.tree.map(lambda new, old: jnp.where(due, new, old), new, fitted)
+            return leaders, secants.safe_stiffness * leaders[0].policy.any()
 
-        leaders, stiffness = jax.lax.cond(in_any_run(due), refit, lambda: fitted)
+        leaders, stiffness = when(due, refit, (state.leaders, state.stiffness))
         # A leader that went far too far leaves secants that would drown those of the next.
         overshoot = jnp.maximum(ratio(stiffness, _MISJUDGED * state.stiffness), 1)
         secants = jax.tree.map(lambda total: total / overshoot**2, secants)
@@ -136,18 +134,18 @@ class NewtonLearner(Learner):
     ) -> tuple[Leader, ...]:
         def refit(leader: Leader, memory: float) -> Leader:
             kept = (1 - 1 / memory) ** self._interval
-            prior = self._prior(jnp.minimum(age, memory), pulled)
+            prior = self._prior(jnp.minimum(age, memory), secants.unexplained, pulled)
             return leader.refit(block, kept, self.curvature.inverse, secants, prior)
 
         return tuple(map(refit, leaders, (float("inf"), _RECENT)))
 
-    def _prior(self, steps: Scalar, pulled: Array) -> Float[Array, " d"]:
-        """The ridge, in steps of data. Older lags matter less, up to a point."""
+    def _prior(self, steps: Scalar, unexplained: Scalar, pulled: Array) -> Float[Array, " d"]:
+        """The ridge, in steps of data. It grows with the noise, and with the lag up to a point."""
         ranks = jnp.asarray(self.ranks, steps.dtype)
         # If the cost is least at the origin, an offset can only fit the disturbance's mean, which
         # takes long to show.
         on_offset = jnp.where(pulled, 1, _OFFSET_PATIENCE**2 / steps)
-        return jnp.where(ranks > 0, jnp.minimum(ranks, 10) ** 3 / 8, on_offset)
+        return jnp.where(ranks > 0, unexplained * jnp.minimum(ranks, 10) ** 3 / 8, on_offset)
 
 
 @settled

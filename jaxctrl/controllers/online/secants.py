@@ -44,11 +44,18 @@ class Secants(NamedTuple):
     modelled_bend: Scalar  # the outward bend of the quadratic weights
     steepness: Scalar  # with `height`, a first guess at the stiffness, after Polyak
     height: Scalar
+    played_size: Scalar  # of the point, by the quadratic weights
+    natural_size: Scalar  # the same under K alone
 
     @classmethod
     def zeros(cls, dtype: jnp.dtype) -> "Secants":
-        zeros = jnp.zeros(4, dtype)
-        return cls(Line(*zeros), Line(*zeros), *zeros)
+        zero = jnp.zeros((), dtype)
+        return cls(Line(*[zero] * 4), Line(*[zero] * 4), *[zero] * 6)
+
+    @property
+    def unexplained(self) -> Scalar:
+        """The share of K's cost that learning has left: a measure of the noise that is fitted."""
+        return ratio(self.played_size, jnp.maximum(self.natural_size, self.played_size), 1)
 
     @property
     def trust(self) -> Scalar:
@@ -113,6 +120,8 @@ def survey(
         modelled_bend=change @ weights @ change,
         steepness=played @ downhill,
         height=2 * jnp.abs(value) * (direction @ weights @ direction),
+        played_size=line[1] @ weights @ line[1],
+        natural_size=natural @ weights @ natural,
     )
     (gradients,) = jax.vmap(pull_back)(jnp.stack([at_ideal, curvature.G @ ideal + kick]))
     return gradients, secants, jnp.any(at_origin != 0)
