@@ -13,13 +13,14 @@ from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.numerics import inverse_root, ratio
 from jaxctrl.linalg.dense import Square, diagonal, solve
-from jaxctrl.linalg.lyapunov import stabilised
+from jaxctrl.linalg.lyapunov import is_stable, stabilised
 
 WHITENING = 8  # the order of the filter
 _ROUNDS = 3
+_SLOWEST = 0.99  # a slower pole is suspected of being the disturbance's
 # Where the probes explain under this multiple of what chance would, least squares takes over.
 _CHANCE = 3
-_ACCURACY = 0.25  # the relative standard error of B that is good enough
+_ACCURACY = 0.5  # the relative standard error of an action's effect that is good enough
 
 
 class InstrumentedFit(NamedTuple):
@@ -37,8 +38,8 @@ class InstrumentedFit(NamedTuple):
         self, rows: Float[Array, "T n+m+n"], probes: Float[Array, "T m"]
     ) -> "InstrumentedFit":
         """Add a record of rows (x, u, next x - x), whose probes are white and of unit variance."""
-        k, count = len(self.moments), len(rows) - WHITENING
-        lags = WHITENING + max(10, 2 * len(self.squares))
+        k, n, count = len(self.moments), len(self.squares), len(rows) - WHITENING
+        lags = WHITENING + max(10, 2 * n)
         instruments = _delays(probes, lags)[WHITENING:].reshape(count, -1)
         windows = _delays(rows, WHITENING + 1)[WHITENING:]
 
@@ -51,17 +52,29 @@ class InstrumentedFit(NamedTuple):
             squares = self.squares + jnp.sum(jnp.einsum("l,tlc->tc", carry[0], residuals) ** 2, 0)
             return _whitening(residuals), InstrumentedFit(moments, squares, self.count + count)
 
-        unfiltered = jnp.eye(WHITENING + 1, dtype=rows.dtype)[0]
-        return jax.lax.fori_loop(0, _ROUNDS, refine, (unfiltered, self))[1]
+        starts = jnp.eye(WHITENING + 1, dtype=rows.dtype)[0], _whitening(windows[..., :n])
+        fits = jax.vmap(lambda start: jax.lax.fori_loop(0, _ROUNDS, refine, (start, self))[1])(
+            jnp.stack(starts)
+        )
+        # Unfiltered, a periodic disturbance can pass for poles of the plant, on the unit circle.
+        A = _solved(fits.moments[0])[:n].T + jnp.eye(n, dtype=rows.dtype)
+        return jax.tree.map(lambda both: jnp.where(is_stable(A / _SLOWEST), *both), fits)
 
     def solved(self) -> tuple[Square, Float[Array, "n m"], Bool[Array, ""]]:
         """A, which is taken to be stable, B, and whether the probes stood out of the noise."""
         k, n = len(self.moments), len(self.squares)
         change = _solved(self.moments).T
-        A, B = change[:, :n] + jnp.eye(n, dtype=change.dtype), change[:, n:]
-        signal = B**2 @ diagonal(self.moments[:, :k])[n:] * self.count
+        identity = jnp.eye(k, dtype=change.dtype)
+        A, B = (
+            stabilised(change[:, :n] + identity[:n, :n], jnp.ones(n, change.dtype)),
+            change[:, n:],
+        )
+        # The model is least sure of a held action, which takes the state furthest.
+        held = jnp.vstack([solve(identity[:n, :n] - A, B), identity[n:, n:]])
+        spread = jnp.sum(held * _solved(jnp.hstack([self.moments[:, :k], held])), axis=0)
+        signal = B**2 @ ratio(self.count, spread)
         strength = jnp.where(signal > 0, ratio(signal, self.squares, otherwise=jnp.inf), 0)
-        return stabilised(A, jnp.ones_like(A[0])), B, strength.sum() * _ACCURACY**2 > B.size
+        return A, B, strength.sum() * _ACCURACY**2 > B.size
 
 
 def _delays(series: Float[Array, "T c"], count: int) -> Float[Array, "T count c"]:

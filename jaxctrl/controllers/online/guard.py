@@ -25,6 +25,7 @@ from jaxctrl.controllers.online.learner import IdealCost, Learner, Outcome
 from jaxctrl.controllers.quadratic import Weights
 from jaxctrl.core.cost import Scalar
 from jaxctrl.linalg.dense import diagonal, solve
+from jaxctrl.linalg.lyapunov import is_stable
 
 # In steps: the levels' averaging, the fading of past actions, and the trust put in a surprise.
 _AVERAGING, _LINGERING, _GRACE = 10, 40, 80
@@ -34,10 +35,14 @@ _ALARM, _CALM, _LOUDER = 4, 2, 1.5
 _PATIENCE = 80
 _SURPRISE = 3  # the growth of the true disturbance that counts as a burst
 # Without a surprise, actions must be this much smaller to count as small; more after each lapse.
-_DOUBT, _WARIER = 8, 4
+_DOUBT, _WARIER = 6, 4
+_WARY = 3  # the least leverage outside a burst
 _CUT = 0.35  # what a fault leaves of the share
 _RECOVERY, _SLOWER = 0.002, 3  # the share's growth a step, and how much each fault slows it
 _SPIKE = 10  # no action costs more than this multiple of what is usual
+
+# A command is clipped if it loses this share of the learned actions' price.
+_CLIPPED, _BACK_OFF, _ADVANCE = 1e-3, 0.5, 0.02
 
 
 class Levels(NamedTuple):
@@ -77,6 +82,7 @@ class GuardState(NamedTuple):
 
     inner: PyTree
     scale: Scalar
+    headroom: Scalar  # the share that has lately left the actuators free to stabilise the plant
     watch: Watch
     verdict: Verdict
 
@@ -90,6 +96,7 @@ class Guarded(Learner):
     metric: Float[Array, "p p"]  # the price of a disturbance
     output_weights: Float[Array, "p p"] | None
     leverage: Scalar  # actions are small if the level is this multiple of their price
+    is_unstable: Bool[Array, ""]
     lagged: int = eqx.field(static=True)
 
     @property
@@ -105,7 +112,7 @@ class Guarded(Learner):
         verdict = Verdict(
             ceiling, zero + 1, zero, zero, zero + _DOUBT, zero + _PATIENCE, zero, levels, zero
         )
-        return GuardState(self.inner.init(policy), zero + 1, watch, verdict)
+        return GuardState(self.inner.init(policy), zero + 1, zero + 1, watch, verdict)
 
     def policy(self, state: GuardState) -> Policy:
         return state.scale * self.inner.policy(state.inner)
@@ -131,8 +138,14 @@ class Guarded(Learner):
         usual = jnp.stack([verdict.ceiling.run, verdict.ceiling.disturbance, watch.lingering]).max()
         wanted, most = upcoming @ price @ upcoming, _SPIKE * usual
         limit = jnp.where(wanted > most, jnp.sqrt(most) * inverse_root(wanted), 1)
-        scale = jnp.where(verdict.wait > 0, 0, jnp.minimum(verdict.share, limit))
-        return GuardState(inner, scale, watch, verdict)
+        # An actuator that is held at its limit leaves an unstable plant with no feedback.
+        refused = jax.lax.stop_gradient(outcome.commanded - outcome.applied)
+        clipped = self.is_unstable & (refused @ price @ refused > _CLIPPED * watch.own)
+        headroom = jnp.minimum(
+            jnp.where(clipped, state.headroom * _BACK_OFF, state.headroom + _ADVANCE), 1
+        )
+        scale = (verdict.wait == 0) * jnp.stack([verdict.share, limit, headroom]).min()
+        return GuardState(inner, scale, headroom, watch, verdict)
 
     def _measure(self, loss: IdealCost, outcome: Outcome, action: Array) -> tuple[Any, ...]:
         x, _, signal, residual = outcome.recovered
@@ -162,7 +175,10 @@ def _observe(watch: Watch, now: Levels, own: Scalar, row: Array, metric: Array) 
 
 def _judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[Array, ""]]:
     """The next verdict, and whether a pause starts with it."""
-    now, paused, influence = watch.levels, old.wait > 0, leverage * watch.lingering
+    now, paused = watch.levels, old.wait > 0
+    # The model may understate the leverage, so a low one is believed only in a real burst.
+    influence, wary = (jnp.maximum(leverage, least) * watch.lingering for least in (0, _WARY))
+    influence = jnp.where(watch.steps < _GRACE + 2 * _AVERAGING, wary, influence)
     peak = jnp.maximum(old.peak, now.run)
     halved = now.run < peak / 2
     outlasted = paused & (old.wait <= 1) & ~halved
@@ -172,7 +188,7 @@ def _judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[
 
     bursting = (watch.grace > 0) & (_WARIER**old.faults * influence < now.run)
     believed = (watch.steps <= _AVERAGING) | bursting
-    pardoned = suspect & ~believed & (old.doubt * influence < now.run)
+    pardoned = suspect & ~believed & (old.doubt * wary < now.run)
     # A state far from the origin may be what the cost asks for. It is then no dearer than K's.
     wanted = old.ceiling._replace(run=now.run * (now.paid <= old.ceiling.paid))
     reached = choose(believed | pardoned | outlasted, now, wanted)
@@ -221,4 +237,13 @@ def guarded(inner: Learner, design: Design, history: History) -> Guarded:
     reach = jnp.mean(diagonal(P) @ moved**2 / diagonal(price))
     leverage = jnp.fmax(jnp.fmin(reach / 4, 8), 0.3)
     metric = P if L is None or outputs is None else L.T @ P @ L + outputs
-    return Guarded(inner, model.weights, price, metric, outputs, leverage, history.lagged)
+    return Guarded(
+        inner,
+        model.weights,
+        price,
+        metric,
+        outputs,
+        leverage,
+        ~is_stable(0.999 * A),
+        history.lagged,
+    )
