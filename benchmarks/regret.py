@@ -12,26 +12,25 @@ import optax
 
 import jaxctrl as jc
 from benchmarks import shared
+from benchmarks.shared import hindsight, show, total
 
 STEP_SIZES = np.logspace(-11, 1, 37)
-# Plants outside the suite, on which none of the default's constants were chosen.
-UNSEEN = {
+# Easier plants, on which the default's constants were also chosen.
+EASIER = {
     "integrator_0.1": lambda: jc.plants.double_integrator(0.1),
     "mass_spring_3": lambda: jc.plants.mass_spring_chain(3, dt=0.5),
     "thermal_4": lambda: jc.plants.thermal_building(4),
     "three_state": jc.plants.three_state_benchmark,
     "ammonia_reactor": lambda: shared.plant("ammonia_reactor", 0.1),
 }
-
-
-def total(system, controller, cost, w):
-    return jc.rollout(system, controller, cost, w, record=()).total_cost
-
-
-def hindsight(system, cost, w):
-    with jax.enable_x64():
-        system = jc.LinearSystem(np.float64(system.A), np.float64(system.B))
-        return float(total(system, jc.best_disturbance_action(system, cost, w), cost, w))
+# Plants on which none of them were.
+UNSEEN = {
+    "mass_spring_2": lambda: jc.plants.mass_spring_chain(2, stiffness=[2, 0.5], dt=0.8),
+    "one_heater": lambda: jc.plants.thermal_building(2, heated=0, dt=7200.0),
+    "pendulum": lambda: jc.linearize(jc.plants.pendulum(dt=0.2), np.zeros(2), np.zeros(1)),
+    "random_4": lambda: shared.random_plant(4, 2, np.random.default_rng(11)),
+    "random_6": lambda: shared.random_plant(6, 3, np.random.default_rng(12)),
+}
 
 
 @jax.jit
@@ -44,14 +43,6 @@ def tuned_descent(system, cost, w):
 
     totals = [jax.vmap(run, (0, None))(jnp.asarray(STEP_SIZES), horizon) for horizon in (None, 11)]
     return jnp.nanmin(jnp.stack(totals))
-
-
-def show(title, rows, columns):
-    print(f"\n{title}\n{'':26}" + "".join(f"{column:>14}" for column in columns))
-    values = np.array(list(rows.values()))
-    for name, row in [*rows.items(), ("geometric mean", shared.geometric_mean(values, axis=0))]:
-        print(f"{name:26}" + "".join(f"{value:14.3f}" for value in row))
-    print(f"score {shared.geometric_mean(values):.3f}", flush=True)
 
 
 def quadratic(title, plants, seed):
@@ -92,14 +83,15 @@ def convex(plants, seed):
     show("Periodic disturbances: GPC over the best in hindsight", rows, columns)
 
 
-def building():
-    """The 48-state hospital, with El Centro entering through its input."""
-    system, C = shared.plant("building", 0.01), np.array(shared.plant_file("building")["C"])
-    cost = jc.QuadraticCost(C.T @ C, 2.3e-7)
-    w = shared.record("el_centro_1940") @ np.asarray(system.B).T
-    baseline = total(system, jc.lqr(system, cost), cost, w)
-    gpc, best = total(system, jc.GPC(system, cost), cost, w), hindsight(system, cost, w)
-    print(f"\nEl Centro building over LQR: GPC {gpc / baseline:.3f}, best {best / baseline:.3f}")
+def stepping(seed):
+    system = jc.plants.double_integrator(0.1)
+    cost, rng = shared.unit_cost(system), np.random.default_rng(seed)
+    phase = np.cumsum(np.repeat([0.05, 0.6, 0.2, 1.3, 0.1], 1000))
+    print("\nA sinusoid that steps through five frequencies: GPC over the best in hindsight")
+    for noise in 0, 0.05, 0.2:
+        w = np.sin(phase[:, None] + np.arange(2)) + noise * rng.standard_normal((5000, 2))
+        score = total(system, jc.GPC(system, cost), cost, w) / hindsight(system, cost, w)
+        print(f"with noise of {noise}: {score:.3f}")
 
 
 def main():
@@ -108,9 +100,10 @@ def main():
     seed = parser.parse_args().seed
     print(shared.machine())
     quadratic("Suite", shared.suite_plants(), seed)
-    quadratic("Unseen", {name: build() for name, build in UNSEEN.items()}, seed)
+    for title, plants in ("Easier", EASIER), ("Unseen", UNSEEN):
+        quadratic(title, {name: build() for name, build in plants.items()}, seed)
     convex(shared.suite_plants(), seed)
-    building()
+    stepping(seed)
 
 
 if __name__ == "__main__":

@@ -84,6 +84,32 @@ def unit_cost(system):
     return jc.QuadraticCost(np.eye(system.state_dim), np.eye(system.action_dim))
 
 
+def random_plant(n, m, rng):
+    A = rng.standard_normal((n, n))
+    return jc.LinearSystem(0.95 * A / max(abs(np.linalg.eigvals(A))), rng.standard_normal((n, m)))
+
+
+def total(system, controller, cost, w):
+    return jc.rollout(system, controller, cost, w, record=()).total_cost
+
+
+def hindsight(system, cost, w, sensor_errors=None, **options):
+    """The total cost of the best policy in hindsight, in float64."""
+    with jax.enable_x64():
+        system = jax.tree.map(lambda x: jax.numpy.asarray(x, float), system)
+        best = jc.best_disturbance_action(system, cost, w, sensor_errors=sensor_errors, **options)
+        met = w if sensor_errors is None else jc.disturbances.Recorded(w, sensor_errors)
+        return float(total(system, best, cost, met))
+
+
+def show(title, rows, columns):
+    print(f"\n{title}\n{'':26}" + "".join(f"{column:>14}" for column in columns))
+    values = np.array(list(rows.values()))
+    for name, row in [*rows.items(), ("geometric mean", geometric_mean(values, axis=0))]:
+        print(f"{name:26}" + "".join(f"{value:14.3f}" for value in row))
+    print(f"score {geometric_mean(values):.3f}", flush=True)
+
+
 def plain_gpc():
     """GPC as one scan with `jax.grad` through an inner scan: the speed yardstick."""
     return runpy.run_path(str(require(SHARED / "plain_gpc.py")))["plain_gpc"]

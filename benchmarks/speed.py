@@ -19,11 +19,6 @@ BATCHES = [1, 32, 1024]
 STEP_SIZE = 1e-5
 
 
-def random_plant(n, m, rng):
-    A = rng.standard_normal((n, n))
-    return jc.LinearSystem(0.95 * A / max(abs(np.linalg.eigvals(A))), rng.standard_normal((n, m)))
-
-
 def race(contenders, w, repeats):
     """Seconds to trace and compile, and for the best warm call."""
     ready, compiling = {}, {}
@@ -37,7 +32,7 @@ def race(contenders, w, repeats):
 
 
 def measure(n, m, H, batch, rng, with_default):
-    system = random_plant(n, m, rng)
+    system = shared.random_plant(n, m, rng)
     cost = shared.unit_cost(system)
     sgd = jc.GPC(system, cost, memory=H, optimizer=optax.sgd(STEP_SIZE))
     plain_gpc = shared.plain_gpc()
