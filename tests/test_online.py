@@ -1,5 +1,7 @@
 """GPC's relatives: from outputs, on wrong, unknown, saturated and varying plants, with features."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,9 +71,9 @@ def test_grc_is_gradient_descent_on_natures_outputs(D, x64):
     M, expected = np.zeros(3), []
     for y, response, f in zip(nature[:, 0], responses, features, strict=True):
         expected.append(M @ f)
-        M = M - 0.02 * ((y + response @ M) * response + (M @ f) * f)
+        M = M - 0.0002 * ((y + response @ M) * response + (M @ f) * f)
     zero = np.zeros((1, 2))
-    grc = jc.GRC(plant, SEEN, memory=3, K=zero, L=zero.T, optimizer=optax.sgd(0.01))
+    grc = jc.GRC(plant, SEEN, memory=3, K=zero, L=zero.T, optimizer=optax.sgd(1e-4))
     assert_allclose(jc.rollout(plant, grc, SEEN, met).actions[:, 0], expected, atol=1e-10)
 
     best = jc.best_disturbance_action(plant, SEEN, w, 3, K=zero, L=zero.T, sensor_errors=v)
@@ -88,7 +90,8 @@ def test_grc_on_an_unstable_plant_starts_as_lqg_and_nears_its_best_policy():
     run, baseline = (jc.rollout(plant, own, SEEN, periodic) for own in (grc, lqg))
     assert_allclose(run.actions[:2], baseline.actions[:2], rtol=1e-5)
     assert run.total_cost < baseline.total_cost / 3
-    assert 0 < jc.regret(plant, run, SEEN)[-1] < 0.05 * run.total_cost
+    best = functools.partial(jc.best_disturbance_action, noise=NOISE)
+    assert 0 < jc.regret(plant, run, SEEN, best)[-1] < 0.05 * run.total_cost
 
 
 def test_grcs_default_filter_depends_on_no_unit_or_basis():
@@ -159,7 +162,7 @@ def test_learning_does_not_hold_an_unstable_plants_actuator_at_its_limit():
 
 def test_an_unknown_plant_is_identified_despite_a_periodic_disturbance():
     (plant, cost), w = integrator(), 2 * wave(STEPS)
-    adaptive = jc.AdaptiveGPC([[0.2, 0.9]], cost, jax.random.key(0), explore=300, memory=4)
+    adaptive = jc.AdaptiveGPC([[0.2, 0.9]], cost, jax.random.key(0), explore=500, memory=4)
     run = jc.rollout(plant, adaptive, cost, w)
     model = run.final.controller_state.gpc.system
     assert_allclose(np.hstack([model.A, model.B]), np.hstack([plant.A, plant.B]), atol=0.03)

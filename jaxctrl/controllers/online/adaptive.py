@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxctrl.base.checks import as_array, as_count, as_key, as_positive
 from jaxctrl.base.numerics import times
-from jaxctrl.base.tracing import choose, when
+from jaxctrl.base.tracing import choose, precise, when
 from jaxctrl.controllers.linear import StateFeedback
 from jaxctrl.controllers.online.controller import OnlineState, Optimizer
 from jaxctrl.controllers.online.counterfactual import exact
@@ -56,6 +56,7 @@ class AdaptiveGPC(StateFeedback):
     exploration: Float[Array, "*m"]
     has_own_optimizer: bool = eqx.field(static=True)
 
+    @precise
     def __init__(
         self,
         K: Any,

@@ -75,6 +75,7 @@ class Verdict(NamedTuple):
     wait: Scalar  # the steps that a pause has left; zero outside one
     alarm: Levels  # at the start of the pause
     peak: Scalar  # of the level in the pause, since it last halved
+    excused: Bool[Array, ""]  # whether the pause came with a surprise
 
 
 class GuardState(NamedTuple):
@@ -110,7 +111,16 @@ class Guarded(Learner):
         watch = Watch(jnp.int32(0), levels, zero, zero, exogenous, zero, zero + _GRACE)
         ceiling = levels._replace(paid=zero - jnp.finfo(zero.dtype).max)
         verdict = Verdict(
-            ceiling, zero + 1, zero, zero, zero + _DOUBT, zero + _PATIENCE, zero, levels, zero
+            ceiling,
+            zero + 1,
+            zero,
+            zero,
+            zero + _DOUBT,
+            zero + _PATIENCE,
+            zero,
+            levels,
+            zero,
+            zero > 0,
         )
         return GuardState(self.inner.init(policy), zero + 1, zero + 1, watch, verdict)
 
@@ -195,7 +205,10 @@ def _judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[
     ceiling = jax.tree.map(jnp.maximum, old.ceiling, reached)
 
     resumed = paused & (now.run < _CALM * ceiling.run)
-    at_fault = resumed & (ceiling.run < old.alarm.run / 2) & (now.paid < old.alarm.paid)
+    # A burst may pass by itself, so a fall in the level just after one proves nothing.
+    excused = (old.excused & paused) | (watch.grace > _GRACE - _AVERAGING) & (old.faults == 0)
+    fell = (ceiling.run < old.alarm.run / 2) & (now.paid < old.alarm.paid)
+    at_fault = resumed & fell & ~excused
     ceiling = ceiling._replace(run=jnp.maximum(ceiling.run, old.alarm.run * (resumed & ~at_fault)))
     # If K alone reaches the level that was blamed on the learner, the blame was wrong.
     blamed = jnp.where(at_fault, old.alarm.run, old.blamed)
@@ -214,6 +227,7 @@ def _judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[
         wait=wait * (alarmed | paused & ~resumed),
         alarm=choose(alarmed, now, old.alarm),
         peak=jnp.where(alarmed | halved, now.run, peak),
+        excused=excused,
     )
     return verdict, alarmed
 
@@ -235,7 +249,7 @@ def guarded(inner: Learner, design: Design, history: History) -> Guarded:
     # The further a held action moves the state, the more of it a wrong model can feed back.
     moved = solve(jnp.eye(len(A), dtype=A.dtype) - A + B @ K, B)
     reach = jnp.mean(diagonal(P) @ moved**2 / diagonal(price))
-    leverage = jnp.fmax(jnp.fmin(reach / 4, 8), 0.3)
+    leverage = jnp.fmax(jnp.fmin(reach / 4 * jnp.minimum(reach / 8, 1), 8), 0.1)
     metric = P if L is None or outputs is None else L.T @ P @ L + outputs
     return Guarded(
         inner,

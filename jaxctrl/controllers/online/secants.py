@@ -106,16 +106,20 @@ def survey(
     at_ideal, at_natural, played, before, at_candidate, beyond, at_lasting, at_recent = slopes
     kick = curvature.E @ w
 
-    def along(start: Array, step: Array, rise: Array, share: Scalar, slope: Array) -> Line:
-        bend, turn = rise @ step, curvature.G @ step
+    def along(start: Array, step: Array, bend: Scalar, share: Scalar, slope: Array) -> Line:
+        turn = curvature.G @ step
         return Line(bend, share * bend - slope @ step, turn @ step, -turn @ start - kick @ step)
 
+    # Where the cost is flat between the leaders, the blend would otherwise leap from end to end.
+    gap = jnp.maximum(
+        (at_recent - at_lasting) @ apart, known.safe_stiffness * apart @ weights @ apart
+    )
     downhill = ratio(played, diagonal(weights))
     direction = downhill * inverse_root(played @ downhill)
     value = loss.at(loss.charged(_split(loss, line[1])))
     secants = Secants(
-        outward=along(natural, change, at_candidate - at_natural, trust, played),
-        across=along(natural + trials[0], apart, at_recent - at_lasting, blend, at_candidate),
+        outward=along(natural, change, (at_candidate - at_natural) @ change, trust, played),
+        across=along(natural + trials[0], apart, gap, blend, at_candidate),
         near_bend=(beyond - before) @ change / (2 * _NEAR),
         modelled_bend=change @ weights @ change,
         steepness=played @ downhill,
