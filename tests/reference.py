@@ -143,8 +143,11 @@ def impulse_response(A, B, C, count):
     return np.array([C @ np.linalg.matrix_power(A, k) @ B for k in range(count)])
 
 
-def assert_lowers_in_full_precision(function, *arguments):
-    exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*arguments)
+def assert_lowers_in_full_precision(function, *arguments, platforms=("cuda", "tpu")):
+    # Exporting refuses this call only because its format may change, which does not matter here.
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("cuhybrid_eig_real")]
+    export = jax.export.export(jax.jit(function), platforms=platforms, disabled_checks=allowed)
+    exported = export(*arguments)
     products = re.findall(r"stablehlo\.dot_general.*", exported.mlir_module())
     assert products
     assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []

@@ -53,7 +53,7 @@ def nan_unless(ok: ArrayLike, tree: Tree) -> Tree:
         if not eqx.is_inexact_array(leaf):
             return leaf
         # A product, because a selection would give a failed result a gradient of zero.
-        return leaf * jnp.where(ok, 1, jnp.nan).astype(leaf.dtype)
+        return leaf * jnp.where(ok, 1, jnp.nan).astype(jnp.result_type(leaf))
 
     return jax.tree.map(mark, tree)
 
