@@ -1,1 +1,1 @@
-"""Benchmarks. Run each from the repository root, as in `python -m benchmarks.regret`."""
+"""Benchmarks. Run all with `python -m benchmarks`, or one as in `python -m benchmarks.regret`."""

@@ -108,7 +108,8 @@ def machine():
     """The hardware and versions, to print beside every figure."""
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    count = f"{jax.device_count()} x " if jax.device_count() > 1 else ""
     return (
-        f"{jax.devices()[0].device_kind} on {model[1] if model else platform.processor()}, "
+        f"{count}{jax.devices()[0].device_kind} on {model[1] if model else platform.processor()}, "
         f"{os.cpu_count()} cores, Python {platform.python_version()}, JAX {jax.__version__}"
     )

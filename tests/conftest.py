@@ -3,11 +3,19 @@ import os
 import jax
 import pytest
 
+from benchmarks import shared
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The tests' time is nearly all compilation, which these two cut to a third.
 jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):  # later versions lack the flag
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# Otherwise the first process to find a GPU takes most of its memory, and the workers get none.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_report_header():
+    return f"device: {shared.machine()}"
 
 
 @pytest.fixture
