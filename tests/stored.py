@@ -5,6 +5,7 @@ Once a version is released its file must never be written again: it stands for u
 
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,6 +53,16 @@ def with_adam(step_size=1e-2):
     return jc.GPC(*integrator(), memory=3, optimizer=optax.adam(step_size))
 
 
+def network(seed=0, activation=jnp.tanh):
+    return jc.ModuleController(eqx.nn.MLP(2, 1, 3, 1, activation, key=jax.random.key(seed)))
+
+
+def template():
+    """The code that the contents need. Its numbers differ, so they must come from the file."""
+    learned = {"system": jc.plants.pendulum(), "controller": network(seed=1)}
+    return {"experiments": {"adam": {"controller": with_adam()}, "network": learned}}
+
+
 def contents():
     system, cost = integrator()
     w = Sinusoid(0.2) + 0.1 * Autoregressive([0.5]) + np.ones((2, 1)) @ Gaussian(0.1)
@@ -63,16 +74,22 @@ def contents():
             "gpc": experiment(system, jc.GPC(system, cost, memory=3), cost, w),
             "adam": experiment(system, with_adam(), cost, w),
             "lqg": experiment(sensed, jc.lqg(sensed, cost, noise), cost, noise),
+            "network": experiment(jc.plants.pendulum(mass=2), network(), cost, w),
         },
-        "others": others(system, cost),
+        "others": others(system, sensed, cost),
     }
 
 
-def others(system, cost):
+def others(system, sensed, cost):
     """They are only opened, which shows whether a class has been renamed or has lost a field."""
     bilinear, noise = jc.BilinearSystem(0.9, 1, 0.1, 2), jc.GaussianNoise(0.01, 0.09, 0.1, 2)
     scalar, sources = jc.QuadraticCost(1, 1), jc.disturbances
+    features = jc.Forecast(np.ones((3, 1)), lookahead=2), jc.Spectral(4, count=2)
     controllers = [
+        jc.GRC(sensed, jc.OutputCost(scalar), memory=2, features=features),
+        jc.AdaptiveGPC([[0.4, 1.2]], cost, jax.random.key(0), memory=2),
+        jc.MPC(system, cost, horizon=2, limits=(-1, 1)),
+        jc.around(system, jc.GPC, cost, x=[1, 0], memory=2),
         jc.lqr(system, cost),
         jc.hinf(system, cost, level=100),
         jc.PID(1.0, 0.1, 0.1),

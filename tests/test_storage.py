@@ -1,3 +1,4 @@
+import functools
 import json
 import sys
 import zipfile
@@ -44,8 +45,7 @@ def edit_header(path, old, new):
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_a_file_of_each_version_opens_and_its_runs_go_on(version):
-    like = {"experiments": {"adam": {"controller": stored.with_adam()}}}
-    contents = jc.load(stored.FILES / f"version-{version}.npz", like=like)
+    contents = jc.load(stored.FILES / f"version-{version}.npz", like=stored.template())
     assert_same(sortable(contents["data"]), sortable(stored.data()))
     for experiment in contents["experiments"].values():
         np.testing.assert_allclose(stored.continued(experiment), experiment["next costs"], 1e-3)
@@ -97,6 +97,25 @@ def test_a_template_gives_the_code_and_the_file_gives_the_numbers(path):
     ]:
         with pytest.raises(jc.InputError, match=message):
             jc.load(path, like=like)
+
+
+def test_a_template_with_another_function_is_noticed(path):
+    jc.save(path, stored.network())
+    with pytest.warns(UserWarning, match="may not be the code"):
+        jc.load(path, like=stored.network(activation=jax.nn.relu))
+
+    def step(a, x, u, t, b=1):
+        return a * x + b * u
+
+    for build in [
+        lambda a: functools.partial(step, a),
+        lambda a: functools.partial(step, 1, b=np.float32(a)),
+        lambda a: lambda x, u, t, a=a: a * x,
+    ]:
+        jc.save(path, jc.NonlinearSystem(build(0.5), 1, 1))
+        jc.load(path, like=jc.NonlinearSystem(build(0.5), 1, 1))
+        with pytest.raises(jc.InputError, match=r"0.5, but like has .*0.25"):
+            jc.load(path, like=jc.NonlinearSystem(build(0.25), 1, 1))
 
 
 def test_a_class_may_move_and_gain_a_field_with_a_default(path, monkeypatch):

@@ -11,7 +11,6 @@ A file is a tree of nodes, each a JSON object with a `kind`:
 """
 
 import dataclasses
-import functools
 import sys
 from collections.abc import Iterator
 from types import FunctionType
@@ -19,6 +18,8 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 FORMAT, VERSION = "jaxctrl", 1
 _PACKAGES = "jaxctrl", "optax"  # whose records load without a template
@@ -74,15 +75,24 @@ def path_to(path: str, kind: str, key: Any) -> str:
 
 
 def settings_of(code: Any) -> dict[str, list[str]]:
-    """The numbers that code has captured, such as a step size, to hold a template against."""
-    settings: dict[str, list[str]] = {}
+    """The name of code and the numbers that it has captured, to hold a template against."""
+    function = code
+    while _is_partial(function):
+        function = function.func
+    settings: dict[str, list[str]] = {getattr(function, "__name__", ""): []}
     for name, number in _captured(code, "", set()):
         settings.setdefault(name, []).append(repr(number))
     return settings
 
 
+def _is_partial(value: Any) -> bool:
+    """Not by its class, as JAX's `Partial` hides one of functools' in a lookalike."""
+    return all(hasattr(value, name) for name in ("func", "args", "keywords"))
+
+
 def _captured(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, int | float):
+    is_scalar = isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0
+    if isinstance(value, int | float) or (is_scalar and jnp.issubdtype(value.dtype, jnp.floating)):
         yield name, float(value)
     if id(value) in seen:
         return
@@ -91,8 +101,12 @@ def _captured(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]
     if isinstance(value, FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         parts = [(f"{key} in {value.__qualname__}", cell.cell_contents) for key, cell in cells]
-    elif isinstance(value, functools.partial):
-        parts = [(name, value.func), *value.keywords.items()]
+        defaults = value.__defaults__, [*(value.__kwdefaults__ or {}).values()]
+        parts.append((f"the defaults in {value.__qualname__}", defaults))
+    elif isinstance(value, jax.tree_util.Partial):  # its arguments are data, which the file gives
+        parts = [(name, value.func)]
+    elif _is_partial(value):
+        parts = [(name, value.func), ("the arguments", value.args), *value.keywords.items()]
     elif isinstance(value, tuple | list):
         parts = [(name, part) for part in value]
     elif package_of(type(value)):  # a wrapper of an optimiser
