@@ -117,3 +117,14 @@ def test_a_killed_sweep_resumes_on_three_devices_or_in_two_processes(tmp_path):
         port = probe.getsockname()[1]
     statuses, counts = run_together(*(["host", second, port, rank] for rank in range(2)))
     assert statuses == [0, 0] and sum(counts) == left and min(counts) > left / 3
+
+
+def test_another_random_generator_makes_another_sweep(tmp_path):
+    def draw(x):
+        return {"y": jax.random.bits(jax.random.key(x), (2,)).astype(jnp.bfloat16)}
+
+    sweep(tmp_path, draw, grid := {"x": [0]})
+    with jax.threefry_partitionable(False):
+        assert (sweep(None, draw, grid).y[0] == np.float64(draw(0)["y"])).all()
+        with pytest.raises(jc.InputError, match="a setting of JAX"):
+            sweep(tmp_path, draw, grid)

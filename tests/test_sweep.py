@@ -116,6 +116,7 @@ def test_python_numbers_adopt_the_precision_of_the_data(x64):
         (lambda: ["ab", "c"], len, ["ab", "c"]),
         (lambda: [True, False], lambda flag: 2 if flag is True else 3, [True, False]),
         (lambda: [None, 2, 0.5], lambda x: -1 if x is None else x, [None, 2, 0.5]),
+        (lambda: [None, "auto", 0.5], lambda x: len(str(x)), ["None", "auto", "0.5"]),
         (lambda: [jnp.sin, jnp.cos], lambda f: f(1.0), ["sin", "cos"]),
         (
             lambda: [(1, 2.0), (3, 4.0)],

@@ -21,9 +21,11 @@ def cores() -> int:
 def in_threads(work: Callable[[Item], Result], items: Iterable[Item], count: int) -> list[Result]:
     """`work` of each item. After an error or an interrupt, only what has begun is finished."""
     double = jax.dtypes.canonicalize_dtype(float) == np.float64
+    partitionable = jax.threefry_partitionable.value
 
     def finish(item: Item) -> Result:
-        with jax.enable_x64(double):  # a thread does not inherit it
+        # A thread does not inherit these.
+        with jax.enable_x64(double), jax.threefry_partitionable(partitionable):
             return jax.block_until_ready(work(item))
 
     pool = ThreadPoolExecutor(count)

@@ -85,5 +85,5 @@ def _difference(manifest: Path, identity: dict[str, str]) -> str | None:
         return f"the axes or their values have changed from its grid of {sizes}"
     if not same["function"]:
         since = "" if version == jax.__version__ else f", or JAX has since version {version}"
-        return f"the function, the data that it reads or the precision has changed{since}"
+        return f"the function, the data that it reads or a setting of JAX has changed{since}"
     return None

@@ -161,8 +161,9 @@ def _labels(values: list[Any]) -> np.ndarray:
     labels = [_label(value) for value in values]
     if not all(map(_is_label, values)) and len(set(labels)) < len(labels):
         return np.arange(len(values))
-    texts = {isinstance(label, str) for label in labels}
-    return np.array(labels, object if len(texts) > 1 else None)
+    # Among text, xarray would read None as NaN, and a number could not be written to a file.
+    has_text = any(isinstance(label, str) for label in labels)
+    return np.array([*map(str, labels)] if has_text else labels)
 
 
 def _label(value: Any) -> Any:

@@ -30,7 +30,9 @@ class Program:
         self.jaxpr = ClosedJaxpr(jaxpr.jaxpr, constants)
         self.outputs: dict[str, Any] = dict(zip(names, jaxpr.out_avals, strict=True))
         summary = _summarise(jaxpr)
-        self.digest, self.largest_array = digest((names, summary.digest)), summary.largest_array
+        # That setting changes every random draw, yet leaves no mark on a trace.
+        self.digest = digest((names, summary.digest, jax.threefry_partitionable.value))
+        self.largest_array = summary.largest_array
         self._identity = self.digest, summary.callbacks
 
     def __eq__(self, other: object) -> bool:
