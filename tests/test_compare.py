@@ -6,6 +6,7 @@ import scipy.stats
 
 import jaxctrl as jc
 from jaxctrl.disturbances import Adversary, Gaussian
+from jaxctrl.experiments.sweeps import kernel
 from tests.reference import integrator, wave
 
 STEPS = 30
@@ -52,6 +53,25 @@ def test_each_controller_is_held_to_the_disturbances_that_it_met():
         np.testing.assert_allclose(actual, jc.regret(system, run, cost, find), atol=1e-3)
 
 
+def test_an_output_cost_is_held_to_hindsight_on_every_core(monkeypatch):
+    monkeypatch.setattr(kernel, "_LAPACK_TURN", None)  # so that taking turns would fail
+    plant, cost = jc.LinearSystem(0.9, 1, C=2), jc.OutputCost(jc.QuadraticCost(1, 1))
+    controllers = {"wild": jc.PID(1e4), "growing": jc.PID(2), "firm": jc.PID(0.2)}
+    disturbances = {"noise": jc.GaussianNoise(1, 0.5)}
+    found = jc.compare(plant, controllers, cost, disturbances, steps=STEPS, seeds=2, progress=False)
+    assert found.against == "best_disturbance_action in hindsight"
+    assert found.table().failed.tolist() == [2, 0, 0]
+    assert 0 < found.table().regret.iloc[2] < found.table().cost.iloc[2]
+
+
+def test_a_comparator_meets_the_noise_on_a_sensed_state_whatever_ran_beside_it():
+    plant, cost, noise = jc.LinearSystem(0.9, 1), jc.QuadraticCost(1, 1), jc.GaussianNoise(1, 4)
+    controllers = {"growing": jc.LinearController(4), "firm": jc.LinearController(0.5)}
+    options = {"steps": STEPS, "seeds": 1, "against": lambda *_, **__: controllers["firm"]}
+    found = jc.compare(plant, controllers, cost, {"noise": noise}, progress=False, **options)
+    np.testing.assert_allclose(found.runs.regret.sel(controller="firm"), 0, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -60,7 +80,12 @@ def test_each_controller_is_held_to_the_disturbances_that_it_met():
         ({"disturbances": {"a": wave(3), "b": wave(4)}}, "pass steps"),
         ({"steps": 9}, "'wave' covers only 3"),
         ({"against": "b"}, "against must be one of"),
+        ({"against": jc.lqr}, "pass its controller"),
         ({"seeds": 0}, "at least 1"),
+        ({"seeds": [1, 1]}, "all different"),
+        ({"seeds": [0.5]}, "list of integers"),
+        ({"controllers": {"b": jc.LinearController(1)}}, "With controller 'b'"),
+        ({"disturbances": {"a": wave(3), "b": wave(3, 3)}}, "With disturbance 'b'"),
     ],
 )
 def test_bad_input(change, message):

@@ -29,7 +29,7 @@ from jaxctrl.core.cost import Cost, CostView, Scalar, as_any_cost, beside, least
 from jaxctrl.core.disturbance import Disturbance, Recorded
 from jaxctrl.core.rollout import Run, rollout
 from jaxctrl.core.system import Action, State, Time
-from jaxctrl.linalg.dense import cholesky
+from jaxctrl.linalg.dense import cholesky, svd
 from jaxctrl.linalg.lyapunov import is_stable
 from jaxctrl.linalg.riccati import Gain
 from jaxctrl.models.linear_system import LinearSystem, as_linear_system, as_time_invariant
@@ -257,6 +257,6 @@ def _whitening(regressors: Float[Array, "T d"]) -> Float[Array, "r d"]:
     A direction that holds little but rounding error gets a row of zeros.
     """
     unit = inverse_root(jnp.mean(regressors**2, axis=0, keepdims=True))
-    _, values, Vt = jnp.linalg.svd(regressors * unit, full_matrices=False)
+    _, values, Vt = svd(regressors * unit)
     kept = values > jnp.finfo(values.dtype).eps ** (2 / 3) * values[0]
     return jnp.where(kept, len(regressors) ** 0.5 / values, 0)[:, None] * Vt * unit

@@ -46,14 +46,15 @@ def regret(
     w, x0 = run.disturbances, run.states[0]
     known = {"x0": x0}
     if run.observations is not None and run.actions is not None:
-        known["sensor_errors"] = run.observations - _noiseless(system, run)
+        known["sensor_errors"] = sensor_errors(system, run)
     comparator = against if isinstance(against, Controller) else against(system, cost, w, **known)
     other = rollout(system, comparator, cost, Recorded(w, known.get("sensor_errors")), x0=x0)
     return jnp.cumsum((paid - other.costs).at[-1].add(run.terminal_cost - other.terminal_cost))
 
 
 @compiled
-def _noiseless(system: System, run: Run) -> Float[Array, "T p"]:
+def sensor_errors(system: System, run: Run) -> Float[Array, "T p"]:
+    """The noise on a run's observations, to within their rounding."""
     actions = run.actions if system.observes == "late output" else None
     time = jnp.arange(len(run.actions), dtype=jnp.int32)
-    return jax.vmap(system.observe)(run.states[:-1], actions, time)
+    return run.observations - jax.vmap(system.observe)(run.states[:-1], actions, time)

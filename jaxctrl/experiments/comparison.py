@@ -1,8 +1,11 @@
 """Controllers against disturbances, over seeds, on the same noise."""
 
+import contextlib
 import dataclasses
+import functools
+import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,13 +14,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxctrl.analysis.hindsight import best_disturbance_action
-from jaxctrl.analysis.regret import regret
+from jaxctrl.analysis.regret import regret, sensor_errors
 from jaxctrl.base.checks import as_count, check_covers
 from jaxctrl.base.errors import InputError, nan_unless
 from jaxctrl.base.schedules import shortest
 from jaxctrl.base.tracing import in_any_run
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.disturbance import Disturbance, Signal, as_disturbance
+from jaxctrl.core.loop import check_fit
 from jaxctrl.core.rollout import Run, rollout
 from jaxctrl.core.system import Action, Observation, State, System, Time
 from jaxctrl.experiments.intervals import mean_and_margin
@@ -29,6 +33,9 @@ if TYPE_CHECKING:
     import xarray
 
 Comparator = str | Controller | Callable[..., Controller]
+
+_ROUNDINGS = 16  # sensor errors that differ by no more are the same
+_RECORD = "states", "actions", "costs", "disturbances", "cost_parameters"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -95,20 +102,26 @@ def compare(
         against: what regret is measured against: a function such as `best_linear`, which finds
             a controller in hindsight; or a controller, or the name of one, that meets the same
             noise. By default it is `best_disturbance_action` for a constant linear plant whose
-            state is seen, and the first controller for any other.
+            state is seen or whose cost is on its outputs, and the first controller for any other.
         folder, progress: as in `sweep`.
     """
     names = list(_named(controllers, "controllers"))
     sources = {k: as_disturbance(w) for k, w in _named(disturbances, "disturbances").items()}
     steps = _read_steps(steps, sources)
-    against, label = _read_comparator(against, system, names)
-    seeds = range(as_count(seeds, "seeds", least=1)) if np.ndim(seeds) == 0 else seeds
+    against, label = _read_comparator(against, system, cost, names)
+    seeds = _read_seeds(seeds)
+    for name, controller in controllers.items():
+        with _blaming(f"controller {name!r}"):
+            check_fit(system, controller)
+    # A comparator must meet the same sensor noise, even where it is the state that is sensed.
+    is_noisy = [_try_out(system, name, source) for name, source in sources.items()]
+    record = _RECORD + ("observations",) * (any(is_noisy) or system.observes != "state")
 
     def contest(disturbance: Int[Array, ""], seed: Int[Array, ""]) -> dict[str, Array]:
         w, key = _OneOf(tuple(sources.values()), jnp.asarray(disturbance)), jax.random.key(seed)
 
         def play(controller: Controller) -> Run:
-            run = rollout(system, controller, cost, w, steps=steps, key=key, x0=x0)
+            run = rollout(system, controller, cost, w, steps=steps, key=key, x0=x0, record=record)
             # Without that state, the runs of all controllers have one structure.
             final = dataclasses.replace(run.final, controller_state=None)
             return dataclasses.replace(run, final=final)
@@ -137,7 +150,10 @@ def _hindsight(system: Any, runs: Run, cost: Any, find: Any) -> Float[Array, "ru
     """What the best controller in hindsight on each run had paid, after each step.
 
     The search is slow, so it is repeated only where an adversary treated two runs differently.
+    The calmest run goes first, as one that grew has lost its sensor errors to rounding.
     """
+    order = jnp.argsort(jnp.abs(runs.states).max(axis=(1, 2)))
+    runs = jax.tree.map(lambda leaf: leaf[order], runs)
 
     def step(last: Array, now: tuple[Run, Array]) -> tuple[Array, Array]:
         run, is_new = now
@@ -149,8 +165,12 @@ def _hindsight(system: Any, runs: Run, cost: Any, find: Any) -> Float[Array, "ru
 
     met = jax.tree.leaves((runs.disturbances, runs.cost_parameters))
     differs = [(x[1:] != x[:-1]).any(axis=tuple(range(1, x.ndim))) for x in met]
+    if (seen := runs.observations) is not None:
+        errors = jax.vmap(functools.partial(sensor_errors, system))(runs)
+        rounding = _ROUNDINGS * jnp.finfo(seen.dtype).eps * jnp.abs(seen).max(axis=1, keepdims=True)
+        differs.append((abs(errors[1:] - errors[:-1]) > rounding[1:] + rounding[:-1]).any((1, 2)))
     is_new = jnp.insert(jnp.stack(differs).any(axis=0), 0, True)
-    return jax.lax.scan(step, jnp.zeros_like(runs.costs[0]), (runs, is_new))[1]
+    return jax.lax.scan(step, jnp.zeros_like(runs.costs[0]), (runs, is_new))[1][jnp.argsort(order)]
 
 
 def _labelled(swept: "xarray.Dataset", controllers: list[str]) -> "xarray.Dataset":
@@ -181,14 +201,56 @@ def _read_steps(steps: int | None, sources: dict[str, Disturbance]) -> int:
     return steps
 
 
-def _read_comparator(against: Any, system: System, names: list[str]) -> tuple[Any, str]:
+def _read_seeds(seeds: Any) -> Any:
+    if np.ndim(seeds) == 0:
+        return range(as_count(seeds, "seeds", least=1))
+    dtype = seeds.dtype if isinstance(seeds, jax.Array) else np.asarray(seeds).dtype
+    is_integer = np.ndim(seeds) == 1 and jnp.issubdtype(dtype, jnp.integer)
+    # A repeated seed would pass for an independent run, and narrow the intervals.
+    if not is_integer or len(np.unique(seeds)) < len(seeds):
+        raise InputError("seeds must be a count, or a list of integers that are all different.")
+    return seeds
+
+
+@contextlib.contextmanager
+def _blaming(part: str) -> Iterator[None]:
+    """All parts share one program, so `sweep` cannot tell which is at fault."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"With {part}: {error}") from None
+
+
+def _try_out(system: System, name: str, source: Disturbance) -> bool:
+    """Refuse a disturbance that does not fit the plant, and say whether it has sensor noise."""
+
+    def first_step() -> Array | None:
+        w, t = source.prepared(), jnp.int32(0)
+        x, u, y = map(jnp.zeros, (system.state_dim, system.action_dim, system.observation_dim))
+        state = w.init(jax.random.key(0), x)
+        w.step(state, x, w.initial_state(state, x), u, t)
+        return None if (seen := w.corrupt(state, y, t)) is y else seen
+
+    with _blaming(f"disturbance {name!r}"):
+        return jax.eval_shape(first_step) is not None
+
+
+def _read_comparator(against: Any, system: System, cost: Any, names: list[str]) -> tuple[Any, str]:
     if against is None:
         is_plain = isinstance(system, LinearSystem) and system.steps is None
-        against = best_disturbance_action if is_plain and system.observes == "state" else names[0]
+        is_plain = is_plain and (system.observes == "state" or getattr(cost, "on_outputs", False))
+        against = best_disturbance_action if is_plain else names[0]
     if isinstance(against, Controller):
         return against, f"a given {type(against).__name__}"
     if callable(against):
-        name = getattr(against, "__name__", "a controller")
+        name = getattr(getattr(against, "func", against), "__name__", "a controller")
+        try:
+            inspect.signature(against).bind("system", "cost", "w", x0=None)
+        except TypeError:
+            raise InputError(
+                f"against is {name}, which cannot be called with (system, cost, w, x0=) as "
+                "best_linear can. To compare with a design such as lqr, pass its controller."
+            ) from None
         return against, f"{name} in hindsight"
     if not isinstance(against, str) or against not in names:
         raise InputError(
