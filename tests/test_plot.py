@@ -71,3 +71,9 @@ def test_importing_jaxctrl_loads_nothing_heavy_and_starts_no_backend():
         "assert not {'xarray', 'pandas', 'matplotlib', 'tqdm'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_a_diverged_curve_does_not_flatten_the_rest(ax):
+    jc.plot.regret({"wild": [1, 1e36, np.inf], "calm": [[1, 2, 3], [1, 2, 3]]}, ax=ax)
+    assert ax.get_ylim() == pytest.approx((0.9, 3.1))
+    assert legend(ax) == ["wild (failed)", "calm"]

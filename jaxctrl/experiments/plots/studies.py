@@ -25,6 +25,8 @@ def regret(
 ) -> "Axes":
     """Mean regret against time, with a confidence band. A curve ends where one of its runs fails.
 
+    Such a curve is marked in the legend, and may leave the axes, as it would flatten the rest.
+
     Args:
         curves: a `Comparison`; or a (T,) or (seeds, T) array of regrets, or a dict of those.
         disturbance: which of a comparison's to draw, if it has several.
@@ -38,11 +40,19 @@ def regret(
         curves = dict(zip(chosen.controller.values, chosen.values, strict=True))
     samples = {k: read(x, "curves", ("T",), ("seeds", "T")) for k, x in by_name(curves).items()}
     ax = axes_or_new(ax)
+    whole = []
     for name, values in samples.items():
         mean, margin = mean_and_margin(np.atleast_2d(values), 0, confidence)
         steps = 1 + np.arange(len(mean))
-        colour = ax.plot(steps, mean, label=text(name))[0].get_color()
+        if is_whole := np.isfinite(mean).all():
+            whole += [*mean, *(mean - margin), *(mean + margin)]
+        label = text(name if is_whole else f"{name} (failed)".strip())
+        colour = ax.plot(steps, mean, label=label)[0].get_color()
         ax.fill_between(steps, mean - margin, mean + margin, color=colour, alpha=0.25, lw=0)
+    if whole and not all(np.isfinite(values).all() for values in samples.values()):
+        low, high = np.nanmin(whole), np.nanmax(whole)
+        room = 0.05 * (high - low) or 1
+        ax.set_ylim(low - room, high + room)
     ax.set(xlabel="step", ylabel="regret")
     if disturbance is not None:
         ax.set_title(text(disturbance))
