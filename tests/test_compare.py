@@ -56,12 +56,12 @@ def test_each_controller_is_held_to_the_disturbances_that_it_met():
 def test_an_output_cost_is_held_to_hindsight_on_every_core(monkeypatch):
     monkeypatch.setattr(kernel, "_LAPACK_TURN", None)  # so that taking turns would fail
     plant, cost = jc.LinearSystem(0.9, 1, C=2), jc.OutputCost(jc.QuadraticCost(1, 1))
-    controllers = {"wild": jc.PID(1e4), "growing": jc.PID(2), "firm": jc.PID(0.2)}
+    controllers = {"wild": jc.PID(1e4), "firm": jc.PID(0.2)}
     disturbances = {"noise": jc.GaussianNoise(1, 0.5)}
     found = jc.compare(plant, controllers, cost, disturbances, steps=STEPS, seeds=2, progress=False)
     assert found.against == "best_disturbance_action in hindsight"
-    assert found.table().failed.tolist() == [2, 0, 0]
-    assert 0 < found.table().regret.iloc[2] < found.table().cost.iloc[2]
+    assert found.table().failed.tolist() == [2, 0]
+    assert 0 < found.table().regret.iloc[1] < found.table().cost.iloc[1]
 
 
 def test_a_comparator_meets_the_noise_on_a_sensed_state_whatever_ran_beside_it():

@@ -31,7 +31,8 @@ def regret(
 
     Args:
         system: the plant of the run.
-        run: a rollout from step 0, with the default record.
+        run: a rollout from step 0, with the default record. If it sensed the state with noise,
+            it must record "observations" too, or the comparator senses it exactly.
         cost: the cost of the run.
         against: a controller, or `best_disturbance_action` or `best_linear` to find one.
     """

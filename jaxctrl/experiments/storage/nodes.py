@@ -90,9 +90,14 @@ def _is_partial(value: Any) -> bool:
     return all(hasattr(value, name) for name in ("func", "args", "keywords"))
 
 
+def _is_number(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return value.ndim == 0 and jnp.issubdtype(value.dtype, jnp.floating)
+    return isinstance(value, int | float)
+
+
 def _captured(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    is_scalar = isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0
-    if isinstance(value, int | float) or (is_scalar and jnp.issubdtype(value.dtype, jnp.floating)):
+    if _is_number(value):
         yield name, float(value)
     if id(value) in seen:
         return
