@@ -177,3 +177,28 @@ def test_a_point_where_the_plant_cannot_rest_is_refused():
     held = jax.vmap(lambda x: jc.around(plant, hold, None, x).action[0])
     expected = [np.nan, 0, -m * G * LENGTH * np.sin(0.1)]
     assert_allclose(held(jnp.array([[1, 0], [np.pi, 0], [0.1, 0]])), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("design", [jc.lqr, jc.hinf])
+def test_a_design_holds_its_point_however_dear_the_holding_action(design):
+    plant, w = pendulum(), np.zeros((200, 2))
+    for reference in [0.5, 0], None:
+        cost = jc.QuadraticCost(np.eye(2), 1, reference=reference)
+        run = jc.rollout(plant, jc.around(plant, design, cost, [0.5, 0]), free, w, x0=[0.45, 0])
+        assert_allclose(run.states[-1], [0.5, 0], atol=1e-4)
+
+
+def test_hinf_refuses_a_reference_away_from_the_point():
+    with pytest.raises(jc.InputError, match="reference"):
+        jc.around(pendulum(), jc.hinf, jc.QuadraticCost(np.eye(2), 1, reference=[1, 0]), [0.5, 0])
+
+
+def test_the_holding_action_is_found_where_the_force_has_no_slope_or_a_limit_binds():
+    def action(plant, x):
+        return jc.around(plant, lambda model, _: jc.LinearController(model.B.T), None, x).action
+
+    rotor = jc.NonlinearSystem(lambda x, u, t: x / 2 + 1e-8 * u**2, 1, 1)
+    speed, slope = jax.value_and_grad(lambda x: action(rotor, x)[0])(2.0)
+    assert_allclose([speed, slope], [1e4, 2500], rtol=1e-5)
+    heat_and_cool = jc.Saturated(jc.LinearSystem(0.9, [[1, -1]]), 0, 5)
+    assert_allclose(action(heat_and_cool, 10), [1, 0], rtol=1e-5)

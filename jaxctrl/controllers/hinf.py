@@ -7,17 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_array, as_positive
-from jaxctrl.base.errors import InputError, nan_unless
+from jaxctrl.base.errors import InputError, checked, nan_unless
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.quadratic import (
     QuadraticModel,
     is_definite,
     is_quadratic,
+    linear_terms,
     quadratic_model,
     riccati,
 )
-from jaxctrl.core.cost import Scalar
+from jaxctrl.core.cost import Cost, Scalar
 from jaxctrl.linalg.accuracy import NO_DIGITS, TOLERANCE, Error, accurate
 from jaxctrl.linalg.dense import Square, cholesky
 from jaxctrl.linalg.lyapunov import is_stable
@@ -53,7 +54,7 @@ def hinf(
 
     Args:
         system: the plant.
-        cost: a constant, semidefinite quadratic cost with no reference.
+        cost: a constant, semidefinite quadratic cost that is least at the origin.
         level: the bound on the gain from w to the root of the cost. By default it is 1% above
             `least_hinf_level`.
         disturbance_matrix: E; by default the identity.
@@ -101,13 +102,24 @@ class _Game(NamedTuple):
 
 def _read_game(system: LinearSystem, cost: Any, E: Any) -> _Game:
     cost = on_state(as_linear_system(system), cost)
-    if not is_quadratic(cost) or cost.steps is not None or cost.has_target:
-        raise InputError("H-infinity design needs a constant QuadraticCost with no reference.")
+    error = InputError(
+        "H-infinity design needs a constant QuadraticCost with no reference but the origin. To "
+        "hold another state, use around(system, hinf, cost, x=reference)."
+    )
+    if not is_quadratic(cost) or cost.steps is not None:
+        raise error
     model = quadratic_model(system, cost, tolerance=TOLERANCE)
+    if cost.has_target:
+        model = checked(model, _is_least_at_origin(system, cost), error)
     n = system.state_dim
     return _Game(
         system, model, jnp.eye(n) if E is None else as_array(E, "disturbance_matrix", (n, "k"))
     )
+
+
+@compiled
+def _is_least_at_origin(system: LinearSystem, cost: Cost) -> Array:
+    return ~jnp.concatenate(linear_terms(cast(cost, system.B.dtype), system.B, jnp.int32(0))).any()
 
 
 @compiled

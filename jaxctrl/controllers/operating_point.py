@@ -3,23 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from jaxctrl.base.checks import as_array, with_shape
-from jaxctrl.base.errors import InputError, is_violated, nan_unless
-from jaxctrl.base.numerics import inverse_root
-from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
+from jaxctrl.controllers.quadratic import is_quadratic
 from jaxctrl.core.controller import Controller, Feedback, check_controller
 from jaxctrl.core.cost import AdversarialCost, Cost, CostView, Scalar, as_any_cost
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
-from jaxctrl.linalg.dense import pseudo_inverse
-from jaxctrl.models.linearization import as_system, linearize
-
-# The drift of an equilibrium is at most this share of the terms that cancel in it.
-_BALANCE = 1e-4
-_NEWTON_STEPS = 12
+from jaxctrl.models.equilibrium import equilibrium
+from jaxctrl.models.linearization import linearize
 
 
 class Shifted(Controller):
@@ -108,58 +101,33 @@ def around(
     u: Any = None,
     **options: Any,
 ) -> Shifted:
-    """A linear design for an equilibrium, as a controller of the plant itself.
+    """A linear design that holds an equilibrium, as a controller of the plant itself.
 
         controller = around(plant, GPC, cost, x=[0.5, 0])
 
     Args:
         system: any plant. One that varies in time is taken at its first step.
-        design: `lqr`, `lqg`, `GPC` or the like. It is called as `design(model, cost, **options)`,
-            with the plant's linearisation and the cost, both in deviations from the point.
-        cost: in the plant's own coordinates, as in the rollout.
+        design: `lqr`, `lqg`, `hinf`, `GPC` or the like. It is called as
+            `design(model, cost, **options)`, with the plant's linearisation and the cost, both in
+            deviations from the point.
+        cost: in the plant's own coordinates. If it is quadratic, the design leaves the holding
+            action free of charge, and takes the point for the reference if there is none.
         x: the state, by default zero.
         u: the action that holds it. By default it is solved for.
 
     Raises:
         InputError: the plant does not rest there. Under a transformation the actions are NaN.
     """
-    n, m = as_system(system).state_dim, system.action_dim
-    x = as_array(jnp.zeros(n, float_dtype(system)) if x is None else x, "x", (n,))
-    x, u, y, drift, rests = _rest(system, x, None if u is None else as_array(u, "u", (m,)))
-    if is_violated(rests):
-        raise InputError(
-            f"x is not an equilibrium: under u = {u} it moves by {drift} in a step. Choose one "
-            "that the actuators can hold, or follow a trajectory with ilqr or MPC."
-        )
-    x, u, y = nan_unless(rests, (x, u, y))
+    x, u, y = equilibrium(system, x, u)
+    return Shifted(design(linearize(system, x, u), _in_deviations(cost, x, u, y), **options), y, u)
+
+
+def _in_deviations(cost: Any, x: State, u: Action, y: Observation) -> Cost | None:
     if cost is None or isinstance(cost, AdversarialCost):
-        cost = None  # each step will reveal its own
-    else:
-        cost = as_any_cost(cost)
-        cost = _ShiftedCost(cost, y if cost.on_outputs else x, u)
-    return Shifted(design(linearize(system, x, u), cost, **options), y, u)
-
-
-@settled
-@compiled
-def _rest(system: System, x: State, u: Action | None) -> tuple[Array, ...]:
-    """The point, its applied action and observation, its drift, and whether that is negligible."""
-    system, x, u = cast((system, x, u), float_dtype((system, x, u)))
-    t = jnp.int32(0)
-
-    def drift(x: State, u: Action) -> State:
-        return system.step(x, u, jnp.zeros_like(x), t) - x
-
-    def improve(_: int, u: Action) -> Action:
-        B = jax.jacfwd(drift, 1)(x, u)
-        unit = inverse_root(jnp.sum(B**2, axis=0))
-        return u - unit * (pseudo_inverse(B * unit[None]) @ drift(x, u))
-
-    if u is None:
-        u = jax.lax.fori_loop(0, _NEWTON_STEPS, improve, jnp.zeros(system.action_dim, x.dtype))
-    u = system.actuate(jnp.asarray(u))
-    by_state, by_action = jax.jacfwd(drift, (0, 1))(x, u)
-    terms = jnp.abs(by_state) @ jnp.abs(x) + jnp.abs(by_action) @ jnp.abs(u)
-    rests = jnp.abs(drift(x, u)) <= _BALANCE * terms + 4 * jnp.finfo(x.dtype).eps * jnp.abs(x)
-    y = system.observe(x, u if system.observes == "late output" else None, t)
-    return x, u, y, drift(x, u), rests.all()
+        return None  # each step will reveal its own
+    cost = as_any_cost(cost)
+    seen = y if cost.on_outputs else x
+    if not is_quadratic(cost):
+        return _ShiftedCost(cost, seen, u)
+    # A price on holding would move the loop's rest away, to where the linear model is wrong.
+    return _ShiftedCost(cost, seen, jnp.zeros_like(u)) if cost.has_target else cost

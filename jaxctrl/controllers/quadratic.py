@@ -115,7 +115,7 @@ def is_definite(matrix: Square) -> Array:
     return jnp.isfinite(cholesky(jax.lax.stop_gradient(matrix))[1]).all()
 
 
-def _slopes(cost: Cost, B: Array, t: Time) -> tuple[State, Action]:
+def linear_terms(cost: Cost, B: Array, t: Time) -> tuple[State, Action]:
     """The linear terms of a quadratic cost."""
     return jax.grad(lambda z: cost(z[0], z[1], t))((jnp.zeros_like(B[:, 0]), jnp.zeros_like(B[0])))
 
@@ -125,7 +125,7 @@ def steady_tracking(
 ) -> tuple[Action, State, State]:
     """If step t's reference held for ever: LQR's offset, the steady state, and the slope to go."""
     B, K = system.B, model.K
-    q, r = _slopes(cost, B, t)
+    q, r = linear_terms(cost, B, t)
     leak = jnp.eye(len(B), dtype=B.dtype) - system.A + B @ K
     slope = solve(leak.T, (q - K.T @ r)[:, None])
     offset = -solve(model.curvature, r[:, None] + B.T @ slope) / 2
@@ -154,7 +154,7 @@ def backward_pass(
     def step(to_go: tuple[Square, State], matrices: tuple, t: Time) -> tuple[tuple, tuple]:
         (P, slope), (A, B), weights = to_go, matrices, cost.quadratic_weights(t)
         assert weights is not None
-        problem, (q, r) = riccati(A, B, weights), _slopes(cost, B, t)
+        problem, (q, r) = riccati(A, B, weights), linear_terms(cost, B, t)
         K, curvature = problem.gain(P), problem.curvature(P)
         offset = -solve(curvature, (r + times(B.T, slope))[:, None])[:, 0] / 2
         slope = q - times(K.T, r) + times(problem.closed(K).T, slope)

@@ -12,7 +12,7 @@ from jaxctrl.base.errors import InputError
 from jaxctrl.core.controller import Controller, Feedback, check_controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar
 from jaxctrl.core.disturbance import Disturbance
-from jaxctrl.core.system import Action, Observation, State, System, Time, wrong_system
+from jaxctrl.core.system import Action, Observation, State, System, Time, as_system
 
 
 class LoopState(eqx.Module):
@@ -40,9 +40,7 @@ class Step(eqx.Module):
 
 def check_fit(system: System, controller: Controller) -> None:
     """Refuse a controller that cannot run this plant."""
-    if not isinstance(system, System):
-        raise wrong_system(system, "jaxctrl.System")
-    check_controller(controller, system.observes)
+    check_controller(controller, as_system(system).observes)
     dims = system.observation_dim, system.action_dim
     if controller.dims not in (None, dims):
         raise InputError(

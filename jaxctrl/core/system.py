@@ -59,6 +59,13 @@ class System(eqx.Module):
         return u
 
 
+def as_system(system: Any) -> System:
+    """Refuse anything but a plant."""
+    if not isinstance(system, System):
+        raise wrong_system(system, "jaxctrl.System")
+    return system
+
+
 def wrong_system(given: Any, needed: str) -> InputError:
     """The error for something else passed as a plant."""
     if isinstance(given, System):

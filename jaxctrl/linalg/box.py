@@ -18,6 +18,11 @@ class BoxMinimum(NamedTuple):
     inverse: Square  # of the free entries' curvature, and zero elsewhere
 
 
+def pushed_out(point: Vector, slope: Vector, low: Vector, high: Vector) -> Bool[Array, " n"]:
+    """The entries on a wall that descending the slope would not move inward."""
+    return ((point <= low) & (slope >= 0)) | ((point >= high) & (slope <= 0))
+
+
 def minimum_holding(
     curvature: Square, slope: Vector, start: Vector, held: Bool[Array, " n"]
 ) -> BoxMinimum:
@@ -35,16 +40,13 @@ def box_minimum(
     curvature: Square, slope: Vector, start: Vector, low: Vector, high: Vector
 ) -> BoxMinimum:
     """The same for `low <= point <= high`, by an active set. `start` must lie in the box."""
-    index = jnp.arange(len(start))
-
-    def pushed_out(point: Vector, slope: Vector) -> Bool[Array, " n"]:
-        return ((point <= low) & (slope >= 0)) | ((point >= high) & (slope <= 0))
+    index, stuck = jnp.arange(len(start)), pushed_out(start, slope, low, high)
 
     def slope_at(point: Vector) -> Vector:
         return slope + 2 * times(curvature, point - start)
 
     if len(start) == 1:
-        point, _, inverse = minimum_holding(curvature, slope, start, pushed_out(start, slope))
+        point, _, inverse = minimum_holding(curvature, slope, start, stuck)
         held = (point <= low) | (point >= high)
         return BoxMinimum(jnp.clip(point, low, high), held, inverse * ~held[None])
 
@@ -57,7 +59,7 @@ def box_minimum(
         blocked = (wall != goal) & (reach <= reach.min())
         partway = jnp.clip(point + reach.min() * (goal - point), low, high)
         point = jnp.where(blocked, wall, partway)
-        regrets = held & ~pushed_out(point, slope_at(point)) & ~blocked.any()
+        regrets = held & ~pushed_out(point, slope_at(point), low, high) & ~blocked.any()
         gains = ratio(slope_at(point) ** 2, jnp.abs(diagonal(curvature)), otherwise=jnp.inf)
         released = regrets & (index == jnp.argmax(jnp.where(regrets, gains, -1)))
         moving = (blocked | released).any()
@@ -66,5 +68,5 @@ def box_minimum(
     def unfinished(carry: tuple) -> Bool[Array, ""]:
         return carry[1] & (carry[0] < 4 * len(start))  # rounding could make it cycle
 
-    first = BoxMinimum(start, pushed_out(start, slope), curvature)
+    first = BoxMinimum(start, stuck, curvature)
     return jax.lax.while_loop(unfinished, change_one, (0, True, first))[2]

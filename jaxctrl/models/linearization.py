@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxctrl.base.checks import as_array, as_count, as_series, check_covers
 from jaxctrl.base.errors import InputError, checked, is_traced
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
-from jaxctrl.core.system import Action, State, System, Time, wrong_system
+from jaxctrl.core.system import Action, State, System, Time, as_system
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.saturation import unsaturated
 
@@ -41,13 +41,6 @@ def linearize(system: System, x: Any = None, u: Any = None, *, t: Any = 0) -> Li
     (A, B, C, D), finite = _jacobians(system, x, u, jnp.int32(t))
     error = InputError("The plant's derivative is not finite there. Choose a point off its kinks.")
     return LinearSystem(*checked((A, B, C, D), finite, error), dt=getattr(system, "dt", None))
-
-
-def as_system(system: Any) -> System:
-    """Refuse anything but a plant."""
-    if not isinstance(system, System):
-        raise wrong_system(system, "jaxctrl.System")
-    return system
 
 
 @settled

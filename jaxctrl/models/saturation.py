@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from jaxctrl.base.checks import as_box
 from jaxctrl.core.disturbance import per_channel
-from jaxctrl.core.system import Action, Observation, Observes, State, System, Time, wrong_system
+from jaxctrl.core.system import Action, Observation, Observes, State, System, Time, as_system
 
 Limits = tuple[Action, Action]
 
@@ -22,9 +22,7 @@ class Saturated(System):
     limits: Limits
 
     def __init__(self, system: System, low: Any, high: Any):
-        if not isinstance(system, System):
-            raise wrong_system(system, "jaxctrl.System")
-        box, like = as_box((low, high), "The actuator"), jnp.zeros(system.action_dim)
+        box, like = as_box((low, high), "The actuator"), jnp.zeros(as_system(system).action_dim)
         assert box is not None
         low, high = (per_channel(bound, "A limit", like) for bound in box)
         self.system, inner = unsaturated(system)

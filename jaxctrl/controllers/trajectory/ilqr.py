@@ -17,8 +17,7 @@ from jaxctrl.controllers.trajectory.implicit import as_optimum, optimal_gains
 from jaxctrl.controllers.trajectory.problem import Actions, States, first_guess, pose
 from jaxctrl.controllers.trajectory.search import search
 from jaxctrl.core.cost import Cost, Scalar, as_cost
-from jaxctrl.core.system import System
-from jaxctrl.models.linearization import as_system
+from jaxctrl.core.system import System, as_system
 from jaxctrl.models.saturation import Limits, Saturated, unsaturated
 
 MOST_ITERATIONS = 1000

@@ -1,0 +1,83 @@
+"""The action that holds a plant still."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxctrl.base.checks import as_array
+from jaxctrl.base.errors import InputError, is_violated, nan_unless
+from jaxctrl.base.numerics import inverse_root
+from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, settled
+from jaxctrl.core.system import Action, Observation, State, System, as_system
+from jaxctrl.linalg.box import pushed_out
+from jaxctrl.linalg.dense import pseudo_inverse
+from jaxctrl.models.saturation import clip, unsaturated
+
+# The drift of an equilibrium is at most this share of the terms that cancel in it.
+_BALANCE = 1e-4
+# A force like u^2 has no slope at zero, so that is only the first start.
+_STARTS = 0, 1, -1
+# Far from the root of such a force, each step only halves the distance.
+_NEWTON_STEPS = 60
+
+
+def equilibrium(system: System, x: Any, u: Any) -> tuple[State, Action, Observation]:
+    """A state at rest, by default zero; the action that holds it, unless given; and what is seen."""
+    n, m = as_system(system).state_dim, system.action_dim
+    x = as_array(jnp.zeros(n, float_dtype(system)) if x is None else x, "x", (n,))
+    x, u, y, drift, rests = _rest(system, x, None if u is None else as_array(u, "u", (m,)))
+    if is_violated(rests):
+        raise InputError(
+            f"x is not an equilibrium: under u = {u} it moves by {drift} in a step. If another "
+            "action holds it, pass that as u. If not, choose a state that the actuators can hold, "
+            "or follow a trajectory with ilqr or MPC."
+        )
+    return nan_unless(rests, (x, u, y))
+
+
+@settled
+@compiled
+def _rest(system: System, x: State, u: Action | None) -> tuple[Array, ...]:
+    """The point, its applied action and observation, its drift, and whether that is negligible."""
+    system, x, u = cast((system, x, u), float_dtype((system, x, u)))
+    u = _holding_action(system, x) if u is None else system.actuate(u)
+    y = system.observe(x, u if system.observes == "late output" else None, jnp.int32(0))
+    return x, u, y, _drift(system, x, u), _rests(system, x, u)
+
+
+def _drift(system: System, x: State, u: Action) -> State:
+    return system.step(x, u, jnp.zeros_like(x), jnp.int32(0)) - x
+
+
+def _rests(system: System, x: State, u: Action) -> Bool[Array, ""]:
+    by_state, by_action = jax.jacfwd(_drift, (1, 2))(system, x, u)
+    terms = jnp.abs(by_state) @ jnp.abs(x) + jnp.abs(by_action) @ jnp.abs(u)
+    allowed = _BALANCE * terms + 4 * jnp.finfo(x.dtype).eps * jnp.abs(x)
+    return jnp.all(jnp.abs(_drift(system, x, u)) <= jnp.where(jnp.isinf(allowed), 0, allowed))
+
+
+def _holding_action(system: System, x: State) -> Action:
+    # The start is chosen apart, since one that fails could spoil the derivative of the others.
+    fixed, starts = (
+        constant((system, x)),
+        jnp.outer(jnp.array(_STARTS), jnp.ones(system.action_dim)),
+    )
+    starts = starts.astype(x.dtype)
+    works = jax.vmap(lambda start: _rests(*fixed, _newton(*fixed, start)))(starts)
+    return _newton(system, x, starts[jnp.argmax(works)])
+
+
+def _newton(system: System, x: State, start: Action) -> Action:
+    """Gauss-Newton steps on the drift, in the actions that no limit stops."""
+    limits = unsaturated(system)[1]
+
+    def improve(_: int, u: Action) -> Action:
+        drift, B = _drift(system, x, u), jax.jacfwd(_drift, 2)(system, x, u)
+        unit = inverse_root(jnp.sum(B**2, axis=0))
+        if limits is not None:
+            unit = jnp.where(pushed_out(u, drift @ B, *limits), 0, unit)
+        return clip(u - unit * (pseudo_inverse(B * unit[None]) @ drift), limits)
+
+    return system.actuate(jax.lax.fori_loop(0, _NEWTON_STEPS, improve, clip(start, limits)))
