@@ -131,6 +131,7 @@ def test_new_parameters_reuse_the_code_and_the_dtype_is_kept(x64, compilations):
         (lambda: states_of(jc.NonlinearSystem(lambda x, u, t: u, 2, 1), [0], [0, 0]), "shape"),
         (lambda: jc.NonlinearSystem(free, 1, 1, output=lambda x, u, t: x + u), "feedthrough"),
         (lambda: jc.NonlinearSystem.from_continuous(free, 1, 1, dt=None), "dt"),
+        (lambda: states_of(jc.NonlinearSystem(lambda x, u, t: None, 1, 1), [0], [0]), "return"),
         (lambda: jc.plants.pendulum(dt=1), "substeps"),
         (lambda: jc.linearize(pendulum(), np.zeros((5, 2)), np.zeros(3)), "rows"),
         (lambda: jc.linearize(jc.NonlinearSystem(lambda x, u, t: x**0.5, 1, 1)), "not finite"),
@@ -202,3 +203,12 @@ def test_the_holding_action_is_found_where_the_force_has_no_slope_or_a_limit_bin
     assert_allclose([speed, slope], [1e4, 2500], rtol=1e-5)
     heat_and_cool = jc.Saturated(jc.LinearSystem(0.9, [[1, -1]]), 0, 5)
     assert_allclose(action(heat_and_cool, 10), [1, 0], rtol=1e-5)
+
+
+def test_a_list_of_numbers_in_params_is_an_array_even_if_it_is_traced():
+    def moved(k):
+        params = {"A": [[1, 2], [k, 0]]}
+        plant = jc.NonlinearSystem(lambda x, u, t, p: p["A"] @ x, 2, 1, params=params)
+        return plant.step(jnp.ones(2), jnp.ones(1), 0, 0).sum()
+
+    assert moved(4) == 7 and jax.grad(moved)(4.0) == 1

@@ -43,6 +43,20 @@ def test_a_recurrent_module_runs_as_it_does_by_hand_under_plain_transformations(
         jc.rollout(SYSTEM, jc.ModuleController(cell, jnp.zeros(3)), COST, w)
 
 
+def test_a_memory_may_be_a_list_and_mistakes_in_a_module_are_named():
+    def run(*module):
+        return jc.rollout(SYSTEM, jc.ModuleController(*module), COST, np.ones((2, 2)))
+
+    def summing(y, total):
+        return 0, total + y
+
+    assert_allclose(run(summing, [0, 1]).final.controller_state, [1, 2])
+    with pytest.raises(jc.InputError, match="keep its shapes"):
+        run(summing, 0.0)
+    with pytest.raises(jc.InputError, match="memory="):
+        run(lambda y: (y[:1], y))
+
+
 def test_checkpoints_change_no_derivative_of_a_prime_number_of_steps(x64):
     def derivatives(scan):
         def total(rate):

@@ -83,6 +83,20 @@ def _fits(given: tuple[int, ...], shape: Shape) -> bool:
     )
 
 
+def is_listed_array(node: Any) -> bool:
+    """Whether a node of a user's pytree is a list of numbers, which stands for one array."""
+
+    def is_entry(x: Any) -> bool:
+        return isinstance(x, int | float) or getattr(x, "ndim", None) == 0 or is_listed_array(x)
+
+    return isinstance(node, list) and len(node) > 0 and all(map(is_entry, node))
+
+
+def layout(tree: Any) -> Any:
+    """The structure of a tree and the shapes of its leaves, which a loop's state must keep."""
+    return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
 def as_series(
     value: Any, name: str, width: int | str, allow: Allowed = None
 ) -> Float[Array, "T width"]:

@@ -1,5 +1,7 @@
 """How jaxctrl fails: an exception when values are known, NaN under a transformation."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -34,6 +36,17 @@ class PrecisionError(JaxctrlError, ArithmeticError):
 
 class DivergenceError(JaxctrlError, ArithmeticError):
     """A run or a search left the finite numbers, or did not settle."""
+
+
+@contextlib.contextmanager
+def explained(advice: str) -> Iterator[None]:
+    """Turn what a user's function raises on being traced into an `InputError` with this advice."""
+    try:
+        yield
+    except JaxctrlError:
+        raise
+    except (TypeError, ValueError, IndexError) as error:
+        raise InputError(f"{advice} {error}") from error
 
 
 def is_traced(tree: Any) -> bool:

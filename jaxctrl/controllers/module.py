@@ -6,9 +6,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
-from jaxctrl.base.errors import InputError
+from jaxctrl.base.checks import as_array, is_listed_array
+from jaxctrl.base.errors import InputError, explained
 from jaxctrl.base.tracing import Packed, as_pytree_function
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.system import Action, Observation, Time
@@ -29,7 +30,7 @@ class ModuleController(Controller):
 
     def __init__(self, module: Callable[..., Any], memory: PyTree = None):
         self._module = Packed(as_pytree_function(module, "module"))
-        self.memory = jax.tree.map(jnp.asarray, memory)
+        self.memory = jax.tree.map(_as_memory, memory, is_leaf=is_listed_array)
 
     @classmethod
     def recurrent(cls, cell: Any, readout: Callable[..., Any]) -> "ModuleController":
@@ -52,13 +53,11 @@ class ModuleController(Controller):
         return self.memory
 
     def act(self, state: PyTree, observation: Observation, t: Time) -> tuple[Action, PyTree]:
-        try:
+        memory = ", with no memory" if state is None else " and its memory"
+        with explained(
+            f"The module failed on an observation of shape {observation.shape}{memory}."
+        ):
             result = self.module(observation, *(() if state is None else (state,)))
-        except TypeError as error:
-            raise InputError(
-                f"The module failed on an observation of shape {observation.shape}"
-                f"{', with no memory' if state is None else ' and its memory'}. {error}"
-            ) from error
         if state is None:
             return result, None
         if not (isinstance(result, tuple) and len(result) == 2):
@@ -67,6 +66,10 @@ class ModuleController(Controller):
                 "ModuleController.recurrent(cell, readout)."
             )
         return result
+
+
+def _as_memory(value: Any) -> Array:
+    return as_array(value, "memory") if is_listed_array(value) else jnp.asarray(value)
 
 
 class _Recurrent(eqx.Module):

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from jaxctrl.base.checks import as_positive, with_shape
-from jaxctrl.base.errors import InputError
+from jaxctrl.base.checks import as_positive, is_listed_array, with_shape
+from jaxctrl.base.errors import InputError, explained
 from jaxctrl.base.schedules import shortest
 from jaxctrl.base.tracing import as_pytree_function
 from jaxctrl.core.system import Action, State, Time
@@ -158,13 +158,11 @@ class FunctionCost(Cost):
     function: Callable[[State, Action, Time], Any]
 
     def __call__(self, x: State, u: Action, t: Time) -> Scalar:
-        try:
+        with explained(
+            "The cost function failed. It must take (x, u, t), which are all traced: use "
+            "jax.numpy, and jnp.asarray on any array that t indexes."
+        ):
             value = jnp.asarray(self.function(x, u, t), x.dtype)
-        except TypeError as error:
-            raise InputError(
-                "The cost function failed. It must take (x, u, t), which are all traced: use "
-                f"jax.numpy, and jnp.asarray on any array that t indexes. {error}"
-            ) from error
         return with_shape(value, "The cost's value", (), (1,)).reshape(())
 
 
@@ -198,7 +196,7 @@ class AdversarialCost(eqx.Module):
         self.on_outputs = bool(on_outputs)
         self.loss = as_pytree_function(loss, "loss")
         self.choose = as_pytree_function(choose, "choose")
-        self.initial = jax.tree.map(jnp.asarray, initial, is_leaf=_is_list_of_numbers)
+        self.initial = jax.tree.map(jnp.asarray, initial, is_leaf=is_listed_array)
 
     def chosen(self, theta: PyTree) -> Cost:
         """The cost for one choice."""
@@ -208,10 +206,6 @@ class AdversarialCost(eqx.Module):
     def replay(self, thetas: PyTree) -> Cost:
         """The fixed sequence of costs that a run met, from its `cost_parameters`."""
         return _Replay(self, thetas)
-
-
-def _is_list_of_numbers(node: Any) -> bool:
-    return isinstance(node, list) and all(isinstance(x, int | float) for x in jax.tree.leaves(node))
 
 
 def _at_choice(loss: Callable[..., Any], theta: PyTree, x: State, u: Action, t: Time) -> Any:

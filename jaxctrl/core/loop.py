@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from jaxctrl.base.checks import with_shape
-from jaxctrl.base.errors import InputError
+from jaxctrl.base.checks import layout, with_shape
+from jaxctrl.base.errors import InputError, explained
 from jaxctrl.core.controller import Controller, Feedback, check_controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar
 from jaxctrl.core.disturbance import Disturbance
@@ -65,7 +65,8 @@ def advance(
 
     seen = None if late else sense(x, None, t)
     commanded, acted = controller.act(loop.controller_state, seen, t)
-    commanded = jnp.asarray(commanded, x.dtype)
+    with explained("The controller's action must be one array. A module's memory needs memory=."):
+        commanded = jnp.asarray(commanded, x.dtype)
     u = system.actuate(with_shape(commanded, "The controller's action", (system.action_dim,)))
 
     w, disturbance_state = disturbance.step(loop.disturbance_state, jnp.zeros_like(x), x, u, t)
@@ -81,6 +82,11 @@ def advance(
     next_observation = None if late else sense(next_x, None, t + 1)
     feedback = Feedback(t, observation, u, next_observation, charged, revealed=charged is not cost)
     updated = controller.update(acted, feedback)
+    if layout(updated) != layout(loop.controller_state):
+        raise InputError(
+            "A controller's state or memory must keep its shapes, but goes from "
+            f"{layout(loop.controller_state)} to {layout(updated)}. Start it in the second form."
+        )
     paid = charged(observation if charged.on_outputs else x, u, t)
     return (
         LoopState(t + 1, next_x, updated, disturbance_state, theta),

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxctrl.base.checkpoints import checkpointed_scan
-from jaxctrl.base.checks import as_array, as_count, as_key, as_series, check_covers
+from jaxctrl.base.checks import as_array, as_count, as_key, as_series, check_covers, layout
 from jaxctrl.base.errors import DivergenceError, InputError, is_traced, nan_unless
 from jaxctrl.base.numerics import RunningSum
 from jaxctrl.base.tracing import cast, compiled, float_dtype, vectorised_on_cpu
@@ -204,10 +204,7 @@ def _first_state(
 
 
 def _check_state(given: PyTree, expected: PyTree, owner: str, remedy: str) -> None:
-    def shapes(tree: PyTree) -> Any:
-        return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
-
-    if shapes(given) != shapes(expected):
+    if layout(given) != layout(expected):
         raise InputError(f"The state to continue from belongs to another {owner}. {remedy}")
 
 

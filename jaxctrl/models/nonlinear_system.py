@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxctrl.base.checks import as_array, as_count, as_positive, with_shape
-from jaxctrl.base.errors import InputError, is_traced
+from jaxctrl.base.checks import as_array, as_count, as_positive, is_listed_array, with_shape
+from jaxctrl.base.errors import InputError, explained, is_traced
 from jaxctrl.base.tracing import Packed, as_pytree_function, cast
 from jaxctrl.core.cost import Scalar
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
@@ -56,7 +56,7 @@ class NonlinearSystem(System):
             raise InputError("feedthrough describes an output function. Pass output= too.")
         output = None if output is None else as_pytree_function(output, "output")
         self._functions = Packed((as_pytree_function(step, "step"), output))
-        self.params = jax.tree.map(_as_parameter, params)
+        self.params = jax.tree.map(_as_parameter, params, is_leaf=is_listed_array)
         checked_dt = None if dt is None else as_positive(dt, "dt")
         # A NumPy scalar keeps every digit, and is data to `jit`, so a new value reuses the code.
         self.dt = checked_dt if dt is None or is_traced(dt) else np.float64(dt)
@@ -139,15 +139,13 @@ def _as_parameter(value: Any) -> Any:
 
 def _call(function: Function, name: str, x: State, u: Any, t: Array, params: PyTree) -> Array:
     extra = () if params is None else (cast(params, x.dtype),)
-    try:
+    arguments = "(x, u, t)" if params is None else "(x, u, t, params)"
+    action = " Its u is None unless feedthrough=True." if u is None else ""
+    with explained(
+        f"{name} failed. It must take {arguments}, which are all traced, so use jax.numpy, and "
+        f"return one array.{action}"
+    ):
         return jnp.asarray(function(x, u, t, *extra), x.dtype)
-    except TypeError as error:
-        arguments = "(x, u, t)" if params is None else "(x, u, t, params)"
-        action = " Its u is None unless feedthrough=True." if u is None else ""
-        raise InputError(
-            f"{name} failed. It must take {arguments}, which are all traced, so use jax.numpy."
-            f"{action} {error}"
-        ) from error
 
 
 def _output(output: Function, x: State, u: Action | None, t: Array, params: PyTree) -> Observation:
