@@ -84,6 +84,8 @@ def test_it_converges_where_the_cost_is_lost_to_rounding():
 def test_a_search_that_does_not_converge_is_an_error():
     with pytest.raises(jc.DivergenceError, match="2 of its 2 iterations"):
         swing_up([3, 0], iterations=2)
+    with pytest.raises(jc.DivergenceError, match="finite cost to start from"):
+        swing_up([3, 0], price=np.nan)
 
 
 def summary(gravity, price, limit, x0):
@@ -137,3 +139,11 @@ def test_a_gradient_through_mpc_lowers_for_accelerators_in_full_precision():
 
     cost = jc.QuadraticCost(np.eye(8), 1)
     assert_lowers_in_full_precision(jax.grad(total), jnp.eye(8))
+
+
+def test_a_cost_on_outputs_is_planned_for_as_it_is_charged():
+    system = jc.LinearSystem(*random_plant(3, 2), C=[[1, 2, 0]], D=[[0.5, 0]])
+    cost = jc.OutputCost(jc.QuadraticCost(1, np.eye(2), terminal=3, reference=[1]))
+    plan, lqr = jc.ilqr(system, cost, np.ones(3), steps=4), jc.lqr(system, cost, steps=4)
+    assert_allclose(plan.controller.offset, lqr.offset, atol=1e-5)
+    assert_allclose(plan.K, lqr.K, atol=1e-5)

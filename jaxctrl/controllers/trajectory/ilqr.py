@@ -16,7 +16,7 @@ from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.trajectory.implicit import as_optimum, optimal_gains
 from jaxctrl.controllers.trajectory.problem import Actions, States, first_guess, pose
 from jaxctrl.controllers.trajectory.search import search
-from jaxctrl.core.cost import Cost, Scalar, as_cost
+from jaxctrl.core.cost import Cost, Scalar, as_any_cost
 from jaxctrl.core.system import System, as_system
 from jaxctrl.models.saturation import Limits, Saturated, unsaturated
 
@@ -40,7 +40,10 @@ class Plan(eqx.Module):
 
     @property
     def controller(self) -> LinearController:
-        """Follows the plan with feedback, `u_t = actions[t] - K[t] (x_t - states[t])`."""
+        """Follows the plan with feedback, `u_t = actions[t] - K[t] (x_t - states[t])`.
+
+        It does not clip, so only a `Saturated` plant keeps its corrections within limits.
+        """
         return LinearController(self.K, _offsets(self))
 
 
@@ -61,7 +64,8 @@ def ilqr(
 
     Args:
         system: any plant.
-        cost: a `Cost` or a function of (x, u, t), with a continuous gradient.
+        cost: a `Cost` or a function of (x, u, t), with a continuous gradient. An `OutputCost`
+            is charged on the outputs without noise.
         x0: the first state.
         steps: the horizon; by default the length of `guess`.
         limits: a pair (low, high) that bounds the actions, as do those of a `Saturated` plant.
@@ -82,8 +86,13 @@ def ilqr(
     guess = None if guess is None else with_shape(guess, "guess", (steps, m))
     check_covers(steps, {"system": system.steps, "cost": cost.steps})
     iterations = as_count(iterations, "iterations", least=1)
-    plan = _plan((system, cost, limits, x0, guess), steps, np.int32(iterations))
+    plan, finite = _plan((system, cost, limits, x0, guess), steps, np.int32(iterations))
     if not is_traced(plan) and not plan.ok:
+        if not finite:
+            raise DivergenceError(
+                "iLQR found no run with a finite cost to start from. Pass a guess under which the "
+                "plant and the cost stay finite."
+            )
         raise DivergenceError(
             f"iLQR found no strict minimum in {plan.iterations} of its {iterations} iterations. "
             "The plant and the cost must be finite and smooth, so use HuberCost for L1Cost, and "
@@ -98,11 +107,12 @@ def read_problem(system: Any, cost: Any, limits: Any) -> tuple[System, Cost, Lim
         raise InputError("system has no inputs to control it with.")
     box = as_box(limits, "limits")
     system, limits = unsaturated(system if box is None else Saturated(system, *box))
-    return system, as_cost(cost), limits
+    return system, as_any_cost(cost), limits
 
 
 @compiled
-def _plan(given: tuple, steps: int, iterations: Any) -> Plan:
+def _plan(given: tuple, steps: int, iterations: Any) -> tuple[Plan, Array]:
+    """The plan, and whether the search met any finite run."""
     dtype = float_dtype((given[0], given[3]))
     system, cost, limits, x0, actions = cast(given, dtype)
     blind, problem = actions is None, pose(system, cost, limits, x0, jnp.int32(0), steps)
@@ -115,7 +125,7 @@ def _plan(given: tuple, steps: int, iterations: Any) -> Plan:
     plan = Plan(
         best.states, best.actions, total, optimal_gains(problem, best), found.iterations, ok
     )
-    return nan_unless(ok, plan)
+    return nan_unless(ok, plan), jnp.isfinite(found.costs).all()
 
 
 @compiled

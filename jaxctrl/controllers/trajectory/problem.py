@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxctrl.base.numerics import times
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import Cost, Scalar
-from jaxctrl.core.loop import LoopState, advance
+from jaxctrl.core.loop import LoopState, advance, terminal_cost
 from jaxctrl.core.system import Action, State, System, Time
 from jaxctrl.linalg.dense import Square
 from jaxctrl.models.disturbances import Constant
@@ -122,7 +122,9 @@ def pose(
         return after.x, step.cost
 
     def terminal(x: State) -> Scalar:
-        return cost.at_end(x, start + steps)
+        return terminal_cost(
+            system, cost, Constant(0), LoopState(start + steps, x, None, None, None)
+        )
 
     start, u = jnp.int32(start), jnp.zeros(system.action_dim, x0.dtype)
     return Problem(
