@@ -179,3 +179,14 @@ def test_the_tools_lower_for_accelerators_in_full_precision():
         )
 
     assert_lowers_in_full_precision(tools, jnp.array(K))
+
+
+def test_the_worst_cost_has_a_derivative_though_the_cost_has_a_kink_at_rest():
+    def cost(x, u, t):
+        return jnp.linalg.norm(x)
+
+    def worst(gain):
+        plant, options = jc.LinearSystem(1, 1), {"steps": 3, "bound": 1, "iterations": 20}
+        return jc.worst_disturbance(plant, jc.LinearController(gain), cost, **options).total_cost
+
+    assert_allclose(jax.value_and_grad(worst)(0.5), [2.5, -1], rtol=1e-5)  # 1 + (2 - gain)

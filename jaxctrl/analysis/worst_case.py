@@ -14,7 +14,7 @@ from jaxctrl.base.tracing import cast, choose, compiled, constant, float_dtype
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import Scalar
 from jaxctrl.core.loop import check_fit
-from jaxctrl.core.rollout import Run, rollout
+from jaxctrl.core.rollout import rollout
 from jaxctrl.core.system import System
 
 Signal = Float[Array, "T k"]
@@ -103,11 +103,11 @@ def _search(
     system, controller, cost = parts
     E, bound, x0 = cast(given, dtype := float_dtype((system, given[0])))
 
-    def disturb(unit: Signal) -> tuple[WorstCase, Run]:
+    def disturb(unit: Signal) -> tuple[WorstCase, Bool[Array, ""]]:
         signal = bound.reshape(1, -1) * unit
         w = signal if E is None else signal @ E.T
         run = rollout(system, controller, cost, w, x0=x0, record=())
-        return WorstCase(w, signal, run.total_cost), run
+        return WorstCase(w, signal, run.total_cost), run.ok
 
     def ascend(start: Signal, relax: Array) -> _Climber:
         return _ascend(lambda unit: disturb(unit)[0].total_cost, _AXES[per], start, relax, count)
@@ -115,10 +115,10 @@ def _search(
     tops = jax.vmap(ascend)(_starts(key, shape, dtype), jnp.arange(shape[0]) % 4 < 2)
     unit = tops.point[jnp.argmax(tops.value)]
     # The undisturbed run tells a disturbance that breaks the loop from a loop that was broken.
-    pair, runs = jax.vmap(disturb)(jnp.stack([unit, jnp.zeros_like(unit)]))
-    total = jnp.where(runs.ok[0], pair.total_cost[0], jnp.inf)
-    ok = runs.ok[1] & (~runs.ok[0] | jnp.isfinite(tops.slope).all(axis=(1, 2)).any())
-    return WorstCase(pair.disturbances[0], pair.signal[0], total), ok
+    # It is run apart, since a kink at rest would spoil the derivative of a batch that held it.
+    (worst, finite), (_, sound) = disturb(unit), disturb(jnp.zeros_like(unit))
+    ok = sound & (~finite | jnp.isfinite(tops.slope).all(axis=(1, 2)).any())
+    return worst._replace(total_cost=jnp.where(finite, worst.total_cost, jnp.inf)), ok
 
 
 def _starts(key: PRNGKeyArray, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
@@ -185,6 +185,6 @@ def _ascend(
     start *= inverse_root(jnp.sum(start**2, axis=axes, keepdims=True))
     zero = jnp.zeros_like(start[0, 0])
     first = _Climber(start, zero - jnp.inf, 0 * start, start, zero, zero)
-    return jax.lax.scan(step, (first, first), jnp.linspace(0, 1, count + 1, dtype=start.dtype))[0][
-        1
-    ]
+    progress = jnp.linspace(0, 1, count + 1, dtype=start.dtype)
+    (_, best), _ = jax.lax.scan(step, (first, first), progress)
+    return best

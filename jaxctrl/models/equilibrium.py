@@ -24,7 +24,7 @@ _NEWTON_STEPS = 60
 
 
 def equilibrium(system: System, x: Any, u: Any) -> tuple[State, Action, Observation]:
-    """A state at rest, by default zero; the action that holds it, unless given; and what is seen."""
+    """A state at rest, the action that holds it, and what is seen. x and u may be None."""
     n, m = as_system(system).state_dim, system.action_dim
     x = as_array(jnp.zeros(n, float_dtype(system)) if x is None else x, "x", (n,))
     x, u, y, drift, rests = _rest(system, x, None if u is None else as_array(u, "u", (m,)))
