@@ -95,6 +95,15 @@ def test_policy_gradient_recovers_the_lqr_gain_from_any_start_in_any_units(start
     assert result.costs.shape == (301,) and not result.diverged.any()
 
 
+@pytest.mark.parametrize("position, action", [(1e3, 1), (1, 1e3), (1, 1e-3)])
+def test_policy_gradient_finds_the_size_of_each_entry_of_the_gain(position, action):
+    units, inverse = np.diag([position, 1]), np.diag([1 / position, 1])
+    system = jc.LinearSystem(units @ A @ inverse, units @ B / action)
+    cost, start = jc.QuadraticCost(inverse**2, action**-2), jc.LinearController([[0, 0]])
+    result = jc.train(system, start, cost, np.zeros((40, 2)), x0=units)
+    assert_allclose(result.controller.K @ units / action, K, rtol=1e-2)
+
+
 def test_a_controller_that_still_diverges_is_an_error():
     with pytest.raises(jc.DivergenceError):
         trained([[50, 50]])

@@ -9,21 +9,16 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from jaxctrl.analysis.relative_adam import relative_adam
 from jaxctrl.analysis.scenarios import Scenarios
 from jaxctrl.base.checks import as_array, as_count
 from jaxctrl.base.errors import DivergenceError, InputError, checked
-from jaxctrl.base.numerics import ratio
 from jaxctrl.base.tracing import as_pytree_function, choose, compiled
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar
 from jaxctrl.core.system import System
 
 Build = Callable[[PyTree], Controller]
-
-# The default's first steps move an array by this share of its size.
-_RATE = 0.05
-# It lets no gradient exceed the recent ones by more than this factor.
-_OUTLIER = 4
 
 
 class Training(NamedTuple):
@@ -68,7 +63,7 @@ def train(
         controller: the controller to start from, or a function that builds one from `parameters`.
         scenarios: how many runs an iteration averages: as many as are listed, or 32 with a key.
         optimizer: an optax transformation, which receives the mean cost's gradient. The default is
-            Adam, with decaying steps in proportion to each array's size, or to 1 if that is zero.
+            Adam, with decaying steps whose length it finds for each entry, whatever its units.
         where: picks what to train, like `lambda c: c.K`. By default it is `controller.trainable`.
         parameters: the first argument of the function that builds the controller.
 
@@ -132,7 +127,7 @@ def _with_parameters(fixed: PyTree, parameters: PyTree) -> Controller:
 def _descend(
     start: PyTree, build: Build, batch: Scenarios, optimizer: Any, count: int
 ) -> tuple[PyTree, Array, Array, Array]:
-    optimizer = optax.with_extra_args_support(optimizer or _relative_adam(start, count))
+    optimizer = optax.with_extra_args_support(optimizer or relative_adam(start, count))
 
     def iterate(carry: tuple, iteration: Array) -> tuple[tuple, tuple]:
         point, last_good, state = carry
@@ -176,25 +171,3 @@ def _over_survivors(mean_cost: Callable, point: PyTree, count: int) -> tuple[Any
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, everyone)[:2])
     first = *blank, everyone, jnp.bool_(True)
     return jax.lax.while_loop(lambda last: last[3], lambda last: evaluate(last[2]), first)[:3]
-
-
-def _relative_adam(start: PyTree, count: int) -> optax.GradientTransformation:
-    """Adam, made blind to the units of the cost and of each array that does not start at zero."""
-
-    def size(array: Array) -> Scalar:
-        return jnp.sqrt(jnp.mean(array**2))
-
-    # An unstable start has gradients so large that Adam would never forget them.
-    def to_recent_scale(updates: PyTree, state: Any, params: Any = None) -> tuple[PyTree, Scalar]:
-        now = optax.tree.norm(updates, ord="inf")
-        recent = jnp.where(state > 0, jnp.clip(state, now / _OUTLIER, now * _OUTLIER**2), now)
-        return optax.tree.scale(ratio(1, recent), updates), 0.9 * recent + 0.1 * now
-
-    def in_proportion(change: Array, array: Array, first: Array) -> Array:
-        return change * jnp.maximum(size(array), jnp.where(first.any(), size(first), 1))
-
-    return optax.chain(
-        optax.GradientTransformation(lambda params: 0 * optax.tree.norm(params), to_recent_scale),
-        optax.adam(optax.cosine_decay_schedule(_RATE, count), b2=0.99),
-        optax.stateless(lambda change, point: jax.tree.map(in_proportion, change, point, start)),
-    )
