@@ -144,8 +144,29 @@ def test_training_refuses_to_guess():
         jc.train(SYSTEM, Modelled(SYSTEM), COST, noise(3))
     with pytest.raises(jc.InputError, match="nothing to train"):
         jc.train(SYSTEM, Modelled(SYSTEM), COST, noise(3), where=lambda c: c.model.dt)
+    with pytest.raises(jc.InputError, match="where must"):
+        jc.train(SYSTEM, Modelled(SYSTEM), COST, noise(3), where=lambda c: c.gain)
     with pytest.raises(jc.InputError, match="one number of scenarios"):
         jc.train(SYSTEM, jc.LinearController(K), COST, np.zeros((3, 5, 2)), x0=np.eye(2))
+
+
+def test_training_that_nothing_excites_is_an_error():
+    with pytest.raises(jc.InputError, match="zero throughout"):
+        trained([[0, 0]], x0=np.zeros((2, 2)))
+    with pytest.raises(jc.InputError, match="x0's length"):
+        trained([[0, 0]], x0=np.zeros((0, 2)))
+
+
+def test_training_on_listed_disturbances_can_be_differentiated():
+    def offset(rate):
+        w, start = [jc.disturbances.Constant(size) for size in (1, 3)], jc.OpenLoop([0, 0])
+        options = {"steps": 2, "iterations": 1, "optimizer": optax.sgd(rate)}
+        return jc.train(jc.LinearSystem(0, 1), start, jc.QuadraticCost(1, 1), w, **options).costs[1]
+
+    # The first action becomes u = -4 rate, at a mean cost of u^2 + (u + 2)^2 + 1.
+    assert_allclose(jax.value_and_grad(offset)(0.1), [3.72, -9.6], rtol=1e-5)
+    with pytest.raises(jc.InputError, match="chaotic"):
+        jax.grad(lambda r: trained([[0, 0]], jc.QuadraticCost(np.eye(2), r)).costs[-1])(1.0)
 
 
 def response(steps, E):

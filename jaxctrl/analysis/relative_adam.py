@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
+from jaxctrl.base.errors import InputError
 from jaxctrl.base.numerics import ratio
 from jaxctrl.core.cost import Scalar
 
@@ -36,10 +37,24 @@ def relative_adam(start: PyTree, count: int) -> optax.GradientTransformationExtr
         return change * jnp.maximum(size(array), jnp.where(first.any(), size(first), 1))
 
     return optax.chain(
+        optax.stateless(lambda gradient, _: _without_derivative(gradient)),
         optax.GradientTransformation(lambda params: 0 * optax.tree.norm(params), to_recent_scale),
         optax.adam(optax.cosine_decay_schedule(_RATE, count), b2=0.99),
         optax.stateless(lambda change, point: jax.tree.map(in_proportion, change, point, start)),
         _stretch_each_entry(),
+    )
+
+
+@jax.custom_jvp
+def _without_derivative(tree: PyTree) -> PyTree:
+    return tree
+
+
+@_without_derivative.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
+    raise InputError(
+        "The default optimiser's path is chaotic, so a derivative of train through it would mean "
+        "nothing. Pass a smooth one, such as optimizer=optax.sgd(step)."
     )
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from jaxctrl.base.checks import as_array, as_count, as_key
-from jaxctrl.base.errors import InputError
+from jaxctrl.base.errors import InputError, explained
 from jaxctrl.base.tracing import as_pytree_function
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.disturbance import Disturbance, required_key
@@ -36,13 +36,14 @@ class Scenarios(eqx.Module):
             elif callable(value):
                 required_key(self.key, name)
                 self.drawn[name] = as_pytree_function(value, name)
-            elif rank is None:
-                self.listed[name] = _stacked(value)
+            elif rank is None or _is_list_of(value, Disturbance):
+                self.listed[name] = _stacked(value, name)
             else:
                 array = as_array(value, name)
                 (self.listed if array.ndim > rank else self.shared)[name] = array
 
-        counts = {name: len(jax.tree.leaves(value)[0]) for name, value in self.listed.items()}
+        given = {"system": system, "w": w, "x0": x0}
+        counts = {name: as_count(len(given[name]), f"{name}'s length", 1) for name in self.listed}
         counts |= {} if count is None else {"scenarios": as_count(count, "scenarios", least=1)}
         if len(set(counts.values())) > 1:
             raise InputError(f"These must give one number of scenarios, but give {counts}.")
@@ -60,12 +61,14 @@ class Scenarios(eqx.Module):
         return rollout(controller=controller, record=(), **arguments)
 
 
-def _stacked(plants: Any) -> System:
-    """A list of plants, as one whose leaves have a leading axis."""
-    is_list = isinstance(plants, list | tuple) and all(isinstance(x, System) for x in plants)
-    if not is_list or not plants:
+def _is_list_of(value: Any, kind: type) -> bool:
+    is_list = isinstance(value, list | tuple) and len(value) > 0
+    return is_list and all(isinstance(member, kind) for member in value)
+
+
+def _stacked(members: Any, name: str) -> PyTree:
+    """A list of plants or disturbances, as one whose leaves have a leading axis."""
+    if name == "system" and not _is_list_of(members, System):
         raise InputError("system must be a plant, a list of plants, or a function of a key.")
-    try:
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *plants)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The plants must differ only in their numbers. {error}") from None
+    with explained(f"The members of {name} must differ only in their numbers."):
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)

@@ -1,5 +1,6 @@
 """Train a controller by differentiating its rollouts."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,9 +12,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxctrl.analysis.relative_adam import relative_adam
 from jaxctrl.analysis.scenarios import Scenarios
-from jaxctrl.base.checks import as_array, as_count
-from jaxctrl.base.errors import DivergenceError, InputError, checked
-from jaxctrl.base.tracing import as_pytree_function, choose, compiled
+from jaxctrl.base.checks import as_array, as_count, is_listed_array
+from jaxctrl.base.errors import DivergenceError, InputError, checked, explained
+from jaxctrl.base.tracing import as_pytree_function, choose, compiled, in_any_run
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar
 from jaxctrl.core.system import System
@@ -68,7 +69,8 @@ def train(
         parameters: the first argument of the function that builds the controller.
 
     Raises:
-        InputError: the default would train a controller's model of the plant or its cost.
+        InputError: the default would train a controller's model of the plant or its cost, or
+            the gradient is zero at every iteration.
         DivergenceError: the trained controller diverges in some scenario, or the last gradient is
             not finite. Under a transformation the result is NaN instead.
     """
@@ -80,25 +82,31 @@ def train(
     elif where is not None:
         raise InputError("where picks parts of a controller. All of parameters are trained.")
     else:
-        parameters = jax.tree.map(lambda leaf: as_array(leaf, "parameters"), parameters)
+        read = functools.partial(as_array, name="parameters")
+        parameters = jax.tree.map(read, parameters, is_leaf=is_listed_array)
         build = as_pytree_function(controller, "controller")
     if not isinstance(optimizer, optax.GradientTransformation | None):
         raise InputError(f"optimizer must be like optax.adam(1e-2), but is {optimizer!r}.")
     batch = Scenarios(system, w, x0, key, scenarios, cost=cost, steps=steps)
     count = as_count(iterations, "iterations", least=1)
-    parameters, costs, diverged, ok = _descend(parameters, build, batch, optimizer, count)
+    parameters, costs, diverged, ok, felt = _descend(parameters, build, batch, optimizer, count)
     error = DivergenceError(
         "Training ended with a controller whose run or gradient is not finite in some scenario. "
         "Start from one that stabilises the plant, or use shorter runs or smaller steps."
     )
-    parameters, costs = checked((parameters, costs), ok, error)
+    flat = InputError(
+        "The gradient was zero throughout, so nothing was trained. Excite the plant with w or x0, "
+        "and start from a controller whose actions are not all on their limits."
+    )
+    parameters, costs = checked(checked((parameters, costs), ok, error), felt, flat)
     return Training(build(parameters), parameters, costs, diverged)
 
 
 def _selection(controller: Controller, where: Callable[[Any], PyTree] | None) -> PyTree:
     """Whether to train each leaf."""
     tags = jax.tree.map(lambda _: object(), controller)
-    picked = tags.trainable if where is None else where(tags)
+    with explained("where must be a function that picks fields, like lambda c: c.K."):
+        picked = tags.trainable if where is None else where(tags)
     parts = jax.tree.leaves(picked, is_leaf=_is_model)
     if where is None and any(map(_is_model, parts)):
         raise InputError(
@@ -126,7 +134,7 @@ def _with_parameters(fixed: PyTree, parameters: PyTree) -> Controller:
 @compiled
 def _descend(
     start: PyTree, build: Build, batch: Scenarios, optimizer: Any, count: int
-) -> tuple[PyTree, Array, Array, Array]:
+) -> tuple[PyTree, Array, Array, Array, Array]:
     optimizer = optax.with_extra_args_support(optimizer or relative_adam(start, count))
 
     def iterate(carry: tuple, iteration: Array) -> tuple[tuple, tuple]:
@@ -140,7 +148,8 @@ def _descend(
             return jnp.sum(kept * runs.total_cost / kept.sum()), runs.ok
 
         value, gradient, kept = _over_survivors(mean_cost, point, batch.count)
-        finite = jnp.isfinite(value + optax.tree.norm(gradient, ord="inf"))
+        slope = optax.tree.norm(gradient, ord="inf")
+        finite = jnp.isfinite(value + slope)
         change, advanced = optimizer.update(
             gradient,
             state,
@@ -151,12 +160,12 @@ def _descend(
         )
         onward = optax.apply_updates(point, change), point, advanced
         back = jax.tree.map(lambda a, b: (a + b) / 2, point, last_good), last_good, state
-        return choose(finite, onward, back), (value, batch.count - kept.sum(), finite)
+        return choose(finite, onward, back), (value, batch.count - kept.sum(), finite, slope != 0)
 
     # The last pass is there to rate the result, which it leaves as the last good point.
     first, passes = (start, start, optimizer.init(start)), jnp.arange(count + 1)
-    (_, trained, _), (costs, diverged, finite) = jax.lax.scan(iterate, first, passes)
-    return trained, costs, diverged, finite[-1] & (diverged[-1] == 0)
+    (_, trained, _), (costs, diverged, finite, felt) = jax.lax.scan(iterate, first, passes)
+    return trained, costs, diverged, finite[-1] & (diverged[-1] == 0), felt.any()
 
 
 def _over_survivors(mean_cost: Callable, point: PyTree, count: int) -> tuple[Any, ...]:
@@ -170,4 +179,8 @@ def _over_survivors(mean_cost: Callable, point: PyTree, count: int) -> tuple[Any
     everyone = jnp.ones(count, bool)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, everyone)[:2])
     first = *blank, everyone, jnp.bool_(True)
-    return jax.lax.while_loop(lambda last: last[3], lambda last: evaluate(last[2]), first)[:3]
+
+    def attempt(_: int, last: tuple) -> tuple:
+        return jax.lax.cond(in_any_run(last[3]), lambda: evaluate(last[2]), lambda: last)
+
+    return jax.lax.fori_loop(0, 2, attempt, first)[:3]

@@ -45,7 +45,7 @@ def explained(advice: str) -> Iterator[None]:
         yield
     except JaxctrlError:
         raise
-    except (TypeError, ValueError, IndexError) as error:
+    except (TypeError, ValueError, IndexError, AttributeError) as error:
         raise InputError(f"{advice} {error}") from error
 
 
