@@ -198,9 +198,12 @@ def test_the_holding_action_is_found_where_the_force_has_no_slope_or_a_limit_bin
     def action(plant, x):
         return jc.around(plant, lambda model, _: jc.LinearController(model.B.T), None, x).action
 
-    rotor = jc.NonlinearSystem(lambda x, u, t: x / 2 + 1e-8 * u**2, 1, 1)
-    speed, slope = jax.value_and_grad(lambda x: action(rotor, x)[0])(2.0)
-    assert_allclose([speed, slope], [1e4, 2500], rtol=1e-5)
+    def step(x, u, t):
+        return x / 2 + jnp.array([1e-8 * u[0] ** 2, jnp.sqrt(u[1])])  # a rotor and a valve
+
+    plant, x = jc.NonlinearSystem(step, 2, 2), jnp.array([2, 0.1])
+    held = jax.jit(lambda x: jax.jvp(lambda x: action(plant, x), (x,), (x,)))(x)
+    assert_allclose(held, [[1e4, 0.0025], [5e3, 0.005]], rtol=1e-5)
     heat_and_cool = jc.Saturated(jc.LinearSystem(0.9, [[1, -1]]), 0, 5)
     assert_allclose(action(heat_and_cool, 10), [1, 0], rtol=1e-5)
 
@@ -212,3 +215,15 @@ def test_a_list_of_numbers_in_params_is_an_array_even_if_it_is_traced():
         return plant.step(jnp.ones(2), jnp.ones(1), 0, 0).sum()
 
     assert moved(4) == 7 and jax.grad(moved)(4.0) == 1
+
+
+def test_gpc_beats_lqr_on_a_saturated_pendulum_aslant_under_a_periodic_torque():
+    x, hold = [0.6, 0], -9.81 * np.sin(0.6)
+    plant = jc.Saturated(jc.plants.pendulum(), hold - 2.2, hold + 2.2)
+    cost = jc.QuadraticCost(np.eye(2), 0.01, reference=x)
+    w = 2 * np.sin(0.15 * np.arange(600))[:, None] * np.array(jc.linearize(plant, x).B.T)
+    controllers = (jc.around(plant, design, cost, x) for design in (jc.lqr, jc.GPC))
+    lqr, gpc = (jc.rollout(plant, controller, cost, w, x0=x) for controller in controllers)
+    assert np.isclose(lqr.actions, hold + 2.2).any()
+    assert gpc.total_cost < lqr.total_cost
+    assert np.abs(gpc.states[300:, 0] - 0.6).max() < np.abs(lqr.states[300:, 0] - 0.6).max() / 2

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jaxctrl.base.checks import as_array, with_shape
+from jaxctrl.base.errors import InputError
 from jaxctrl.controllers.quadratic import is_quadratic
 from jaxctrl.core.controller import Controller, Feedback, check_controller
 from jaxctrl.core.cost import AdversarialCost, Cost, CostView, Scalar, as_any_cost
@@ -118,6 +119,8 @@ def around(
     Raises:
         InputError: the plant does not rest there. Under a transformation the actions are NaN.
     """
+    if not callable(design):
+        raise InputError(f"design must be a function such as jaxctrl.lqr, but is {design!r}.")
     x, u, y = equilibrium(system, x, u)
     return Shifted(design(linearize(system, x, u), _in_deviations(cost, x, u, y), **options), y, u)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
@@ -9,7 +10,7 @@ from jaxtyping import Array, Bool
 from jaxctrl.base.checks import as_array
 from jaxctrl.base.errors import InputError, is_violated, nan_unless
 from jaxctrl.base.numerics import inverse_root
-from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, settled
+from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, precise, settled
 from jaxctrl.core.system import Action, Observation, State, System, as_system
 from jaxctrl.linalg.box import pushed_out
 from jaxctrl.linalg.dense import pseudo_inverse
@@ -21,6 +22,7 @@ _BALANCE = 1e-4
 _STARTS = 0, 1, -1
 # Far from the root of such a force, each step only halves the distance.
 _NEWTON_STEPS = 60
+_LENGTHS = 8
 
 
 def equilibrium(system: System, x: Any, u: Any) -> tuple[State, Action, Observation]:
@@ -59,25 +61,38 @@ def _rests(system: System, x: State, u: Action) -> Bool[Array, ""]:
 
 
 def _holding_action(system: System, x: State) -> Action:
-    # The start is chosen apart, since one that fails could spoil the derivative of the others.
-    fixed, starts = (
-        constant((system, x)),
-        jnp.outer(jnp.array(_STARTS), jnp.ones(system.action_dim)),
-    )
-    starts = starts.astype(x.dtype)
-    works = jax.vmap(lambda start: _rests(*fixed, _newton(*fixed, start)))(starts)
-    return _newton(system, x, starts[jnp.argmax(works)])
+    starts = jnp.outer(jnp.array(_STARTS, x.dtype), jnp.ones(system.action_dim, x.dtype))
+    fixed = constant((system, x))
+    ends = jax.vmap(lambda start: _newton(*fixed, start))(starts)
+    best = jnp.argmax(jax.vmap(lambda u: _rests(*fixed, u))(ends))
+    return _reached(system, x, starts[best], ends[best])
+
+
+@eqx.filter_custom_jvp
+def _reached(system: System, x: State, start: Action, end: Action) -> Action:
+    """`end`, with the derivative of its own search, which a start that failed cannot spoil."""
+    return end
+
+
+@_reached.def_jvp
+@precise
+def _(primals: tuple, tangents: tuple) -> tuple[Action, Action]:
+    return _reached(*primals), eqx.filter_jvp(_newton, primals[:3], tangents[:3])[1]
 
 
 def _newton(system: System, x: State, start: Action) -> Action:
     """Gauss-Newton steps on the drift, in the actions that no limit stops."""
-    limits = unsaturated(system)[1]
+    limits, lengths = unsaturated(system)[1], 0.5 ** jnp.arange(_LENGTHS, dtype=x.dtype)
 
     def improve(_: int, u: Action) -> Action:
         drift, B = _drift(system, x, u), jax.jacfwd(_drift, 2)(system, x, u)
         unit = inverse_root(jnp.sum(B**2, axis=0))
         if limits is not None:
             unit = jnp.where(pushed_out(u, drift @ B, *limits), 0, unit)
-        return clip(u - unit * (pseudo_inverse(B * unit[None]) @ drift), limits)
+        step = unit * (pseudo_inverse(B * unit[None]) @ drift)
+        # A full step can leave the domain of a force like sqrt(u).
+        trials = jax.vmap(lambda length: clip(u - length * step, limits))(lengths)
+        drifts = jax.vmap(_drift, (None, None, 0))(*constant((system, x, trials)))
+        return trials[jnp.argmax(jnp.isfinite(drifts).all(axis=1))]
 
     return system.actuate(jax.lax.fori_loop(0, _NEWTON_STEPS, improve, clip(start, limits)))
