@@ -131,6 +131,7 @@ def test_new_parameters_reuse_the_code_and_the_dtype_is_kept(x64, compilations):
         (lambda: states_of(jc.NonlinearSystem(lambda x, u, t: u, 2, 1), [0], [0, 0]), "shape"),
         (lambda: jc.NonlinearSystem(free, 1, 1, output=lambda x, u, t: x + u), "feedthrough"),
         (lambda: jc.NonlinearSystem.from_continuous(free, 1, 1, dt=None), "dt"),
+        (lambda: states_of(jc.NonlinearSystem(lambda x, u, t: None, 1, 1), [0], [0]), "return"),
         (lambda: jc.plants.pendulum(dt=1), "substeps"),
         (lambda: jc.linearize(pendulum(), np.zeros((5, 2)), np.zeros(3)), "rows"),
         (lambda: jc.linearize(jc.NonlinearSystem(lambda x, u, t: x**0.5, 1, 1)), "not finite"),
@@ -177,3 +178,52 @@ def test_a_point_where_the_plant_cannot_rest_is_refused():
     held = jax.vmap(lambda x: jc.around(plant, hold, None, x).action[0])
     expected = [np.nan, 0, -m * G * LENGTH * np.sin(0.1)]
     assert_allclose(held(jnp.array([[1, 0], [np.pi, 0], [0.1, 0]])), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("design", [jc.lqr, jc.hinf])
+def test_a_design_holds_its_point_however_dear_the_holding_action(design):
+    plant, w = pendulum(), np.zeros((200, 2))
+    for reference in [0.5, 0], None:
+        cost = jc.QuadraticCost(np.eye(2), 1, reference=reference)
+        run = jc.rollout(plant, jc.around(plant, design, cost, [0.5, 0]), free, w, x0=[0.45, 0])
+        assert_allclose(run.states[-1], [0.5, 0], atol=1e-4)
+
+
+def test_hinf_refuses_a_reference_away_from_the_point():
+    with pytest.raises(jc.InputError, match="reference"):
+        jc.around(pendulum(), jc.hinf, jc.QuadraticCost(np.eye(2), 1, reference=[1, 0]), [0.5, 0])
+
+
+def test_the_holding_action_is_found_where_the_force_has_no_slope_or_a_limit_binds():
+    def action(plant, x):
+        return jc.around(plant, lambda model, _: jc.LinearController(model.B.T), None, x).action
+
+    def step(x, u, t):
+        return x / 2 + jnp.array([1e-8 * u[0] ** 2, jnp.sqrt(u[1])])  # a rotor and a valve
+
+    plant, x = jc.NonlinearSystem(step, 2, 2), jnp.array([2, 0.1])
+    held = jax.jit(lambda x: jax.jvp(lambda x: action(plant, x), (x,), (x,)))(x)
+    assert_allclose(held, [[1e4, 0.0025], [5e3, 0.005]], rtol=1e-5)
+    heat_and_cool = jc.Saturated(jc.LinearSystem(0.9, [[1, -1]]), 0, 5)
+    assert_allclose(action(heat_and_cool, 10), [1, 0], rtol=1e-5)
+
+
+def test_a_list_of_numbers_in_params_is_an_array_even_if_it_is_traced():
+    def moved(k):
+        params = {"A": [[1, 2], [k, 0]]}
+        plant = jc.NonlinearSystem(lambda x, u, t, p: p["A"] @ x, 2, 1, params=params)
+        return plant.step(jnp.ones(2), jnp.ones(1), 0, 0).sum()
+
+    assert moved(4) == 7 and jax.grad(moved)(4.0) == 1
+
+
+def test_gpc_beats_lqr_on_a_saturated_pendulum_aslant_under_a_periodic_torque():
+    x, hold = [0.6, 0], -9.81 * np.sin(0.6)
+    plant = jc.Saturated(jc.plants.pendulum(), hold - 2.2, hold + 2.2)
+    cost = jc.QuadraticCost(np.eye(2), 0.01, reference=x)
+    w = 2 * np.sin(0.15 * np.arange(600))[:, None] * np.array(jc.linearize(plant, x).B.T)
+    controllers = (jc.around(plant, design, cost, x) for design in (jc.lqr, jc.GPC))
+    lqr, gpc = (jc.rollout(plant, controller, cost, w, x0=x) for controller in controllers)
+    assert np.isclose(lqr.actions, hold + 2.2).any()
+    assert gpc.total_cost < lqr.total_cost
+    assert np.abs(gpc.states[300:, 0] - 0.6).max() < np.abs(lqr.states[300:, 0] - 0.6).max() / 2

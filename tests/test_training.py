@@ -43,6 +43,20 @@ def test_a_recurrent_module_runs_as_it_does_by_hand_under_plain_transformations(
         jc.rollout(SYSTEM, jc.ModuleController(cell, jnp.zeros(3)), COST, w)
 
 
+def test_a_memory_may_be_a_list_and_mistakes_in_a_module_are_named():
+    def run(*module):
+        return jc.rollout(SYSTEM, jc.ModuleController(*module), COST, np.ones((2, 2)))
+
+    def summing(y, total):
+        return 0, total + y
+
+    assert_allclose(run(summing, [0, 1]).final.controller_state, [1, 2])
+    with pytest.raises(jc.InputError, match="keep its shapes"):
+        run(summing, 0.0)
+    with pytest.raises(jc.InputError, match="memory="):
+        run(lambda y: (y[:1], y))
+
+
 def test_checkpoints_change_no_derivative_of_a_prime_number_of_steps(x64):
     def derivatives(scan):
         def total(rate):
@@ -79,6 +93,15 @@ def test_policy_gradient_recovers_the_lqr_gain_from_any_start_in_any_units(start
     result = trained(start, jc.QuadraticCost(unit * np.eye(2), unit))
     assert_allclose(result.controller.K, K, rtol=1e-3)
     assert result.costs.shape == (301,) and not result.diverged.any()
+
+
+@pytest.mark.parametrize("position, action", [(1e3, 1), (1, 1e3), (1, 1e-3)])
+def test_policy_gradient_finds_the_size_of_each_entry_of_the_gain(position, action):
+    units, inverse = np.diag([position, 1]), np.diag([1 / position, 1])
+    system = jc.LinearSystem(units @ A @ inverse, units @ B / action)
+    cost, start = jc.QuadraticCost(inverse**2, action**-2), jc.LinearController([[0, 0]])
+    result = jc.train(system, start, cost, np.zeros((40, 2)), x0=units)
+    assert_allclose(result.controller.K @ units / action, K, rtol=1e-2)
 
 
 def test_a_controller_that_still_diverges_is_an_error():
@@ -121,8 +144,29 @@ def test_training_refuses_to_guess():
         jc.train(SYSTEM, Modelled(SYSTEM), COST, noise(3))
     with pytest.raises(jc.InputError, match="nothing to train"):
         jc.train(SYSTEM, Modelled(SYSTEM), COST, noise(3), where=lambda c: c.model.dt)
+    with pytest.raises(jc.InputError, match="where must"):
+        jc.train(SYSTEM, Modelled(SYSTEM), COST, noise(3), where=lambda c: c.gain)
     with pytest.raises(jc.InputError, match="one number of scenarios"):
         jc.train(SYSTEM, jc.LinearController(K), COST, np.zeros((3, 5, 2)), x0=np.eye(2))
+
+
+def test_training_that_nothing_excites_is_an_error():
+    with pytest.raises(jc.InputError, match="zero throughout"):
+        trained([[0, 0]], x0=np.zeros((2, 2)))
+    with pytest.raises(jc.InputError, match="x0's length"):
+        trained([[0, 0]], x0=np.zeros((0, 2)))
+
+
+def test_training_on_listed_disturbances_can_be_differentiated():
+    def offset(rate):
+        w, start = [jc.disturbances.Constant(size) for size in (1, 3)], jc.OpenLoop([0, 0])
+        options = {"steps": 2, "iterations": 1, "optimizer": optax.sgd(rate)}
+        return jc.train(jc.LinearSystem(0, 1), start, jc.QuadraticCost(1, 1), w, **options).costs[1]
+
+    # The first action becomes u = -4 rate, at a mean cost of u^2 + (u + 2)^2 + 1.
+    assert_allclose(jax.value_and_grad(offset)(0.1), [3.72, -9.6], rtol=1e-5)
+    with pytest.raises(jc.InputError, match="chaotic"):
+        jax.grad(lambda r: trained([[0, 0]], jc.QuadraticCost(np.eye(2), r)).costs[-1])(1.0)
 
 
 def response(steps, E):
@@ -165,3 +209,14 @@ def test_the_tools_lower_for_accelerators_in_full_precision():
         )
 
     assert_lowers_in_full_precision(tools, jnp.array(K))
+
+
+def test_the_worst_cost_has_a_derivative_though_the_cost_has_a_kink_at_rest():
+    def cost(x, u, t):
+        return jnp.linalg.norm(x)
+
+    def worst(gain):
+        plant, options = jc.LinearSystem(1, 1), {"steps": 3, "bound": 1, "iterations": 20}
+        return jc.worst_disturbance(plant, jc.LinearController(gain), cost, **options).total_cost
+
+    assert_allclose(jax.value_and_grad(worst)(0.5), [2.5, -1], rtol=1e-5)  # 1 + (2 - gain)

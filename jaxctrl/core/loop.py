@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from jaxctrl.base.checks import with_shape
-from jaxctrl.base.errors import InputError
+from jaxctrl.base.checks import layout, with_shape
+from jaxctrl.base.errors import InputError, explained
 from jaxctrl.core.controller import Controller, Feedback, check_controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar
 from jaxctrl.core.disturbance import Disturbance
-from jaxctrl.core.system import Action, Observation, State, System, Time, wrong_system
+from jaxctrl.core.system import Action, Observation, State, System, Time, as_system
 
 
 class LoopState(eqx.Module):
@@ -40,9 +40,7 @@ class Step(eqx.Module):
 
 def check_fit(system: System, controller: Controller) -> None:
     """Refuse a controller that cannot run this plant."""
-    if not isinstance(system, System):
-        raise wrong_system(system, "jaxctrl.System")
-    check_controller(controller, system.observes)
+    check_controller(controller, as_system(system).observes)
     dims = system.observation_dim, system.action_dim
     if controller.dims not in (None, dims):
         raise InputError(
@@ -67,7 +65,8 @@ def advance(
 
     seen = None if late else sense(x, None, t)
     commanded, acted = controller.act(loop.controller_state, seen, t)
-    commanded = jnp.asarray(commanded, x.dtype)
+    with explained("The controller's action must be one array. A module's memory needs memory=."):
+        commanded = jnp.asarray(commanded, x.dtype)
     u = system.actuate(with_shape(commanded, "The controller's action", (system.action_dim,)))
 
     w, disturbance_state = disturbance.step(loop.disturbance_state, jnp.zeros_like(x), x, u, t)
@@ -83,6 +82,11 @@ def advance(
     next_observation = None if late else sense(next_x, None, t + 1)
     feedback = Feedback(t, observation, u, next_observation, charged, revealed=charged is not cost)
     updated = controller.update(acted, feedback)
+    if layout(updated) != layout(loop.controller_state):
+        raise InputError(
+            "A controller's state or memory must keep its shapes, but goes from "
+            f"{layout(loop.controller_state)} to {layout(updated)}. Start it in the second form."
+        )
     paid = charged(observation if charged.on_outputs else x, u, t)
     return (
         LoopState(t + 1, next_x, updated, disturbance_state, theta),
