@@ -4,6 +4,7 @@ Each plant has two sensors, and the cost is the square of their outputs plus tha
 LQR, H-infinity and GPC see the state. LQG and GRC see the outputs, in noise.
 """
 
+import jax
 import numpy as np
 
 import jaxctrl as jc
@@ -28,6 +29,13 @@ def sensor_errors(w, plant):
     return SENSOR_NOISE * np.std(w) * rng.standard_normal((len(w), plant.observation_dim))
 
 
+def h_infinity(seen, cost):
+    """Designed in float64, as the least level is badly conditioned."""
+    with jax.enable_x64():
+        K = jc.hinf(jc.LinearSystem(np.float64(seen.A), np.float64(seen.B)), cost).K
+    return jc.LinearController(np.float32(K))
+
+
 def scores(name):
     seen = shared.plant(name, shared.SUITE[name])
     plant, cost = sensed(seen, SENSED[name])
@@ -35,7 +43,7 @@ def scores(name):
     noise = jc.GaussianNoise(np.eye(4), SENSOR_NOISE**2 * np.eye(2))
     entrants = {
         "LQR": (seen, jc.lqr(seen, on_state), on_state),
-        "H-infinity": (seen, jc.hinf(seen, on_state), on_state),
+        "H-infinity": (seen, h_infinity(seen, on_state), on_state),
         "GPC": (seen, jc.GPC(seen, on_state), on_state),
         "LQG": (plant, jc.lqg(plant, cost, noise), cost),
         "GRC": (plant, jc.GRC(plant, cost, noise), cost),

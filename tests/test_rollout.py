@@ -111,7 +111,9 @@ def test_a_controller_keeps_its_own_model():
     model = jc.LinearSystem(0.95 * plant.A, plant.B)
     policy = jc.DisturbanceActionController(model, [[0.4, 1.2]], np.zeros((1, 1, 2)))
     run = jc.rollout(plant, policy, cost, np.zeros((1, 2)), x0=[1, 2])
-    assert_allclose(run.final.controller_state, 0.05 * plant.A @ np.array([1, 2]), atol=1e-6)
+    assert_allclose(
+        run.final.controller_state[1].recent, 0.05 * plant.A @ np.array([1, 2]), atol=1e-6
+    )
 
 
 def test_a_run_continues_exactly():

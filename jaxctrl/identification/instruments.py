@@ -28,7 +28,7 @@ class InstrumentedFit(NamedTuple):
 
     moments: Float[Array, "n+m n+m+n"]
     squares: Float[Array, " n"]  # of the residuals
-    count: Float[Array, ""]
+    steps: Float[Array, ""]
 
     @classmethod
     def empty(cls, n: int, m: int, dtype: jnp.dtype) -> "InstrumentedFit":
@@ -50,7 +50,7 @@ class InstrumentedFit(NamedTuple):
             moments = self.moments + (cross[:, :k].T @ cross + chance) / count
             residuals = windows[..., k:] - windows[..., :k] @ _solved(moments)
             squares = self.squares + jnp.sum(jnp.einsum("l,tlc->tc", carry[0], residuals) ** 2, 0)
-            return _whitening(residuals), InstrumentedFit(moments, squares, self.count + count)
+            return _whitening(residuals), InstrumentedFit(moments, squares, self.steps + count)
 
         starts = jnp.eye(WHITENING + 1, dtype=rows.dtype)[0], _whitening(windows[..., :n])
         fits = jax.vmap(lambda start: jax.lax.fori_loop(0, _ROUNDS, refine, (start, self))[1])(
@@ -72,7 +72,7 @@ class InstrumentedFit(NamedTuple):
         # The model is least sure of a held action, which takes the state furthest.
         held = jnp.vstack([solve(identity[:n, :n] - A, B), identity[n:, n:]])
         spread = jnp.sum(held * _solved(jnp.hstack([self.moments[:, :k], held])), axis=0)
-        signal = B**2 @ ratio(self.count, spread)
+        signal = B**2 @ ratio(self.steps, spread)
         strength = jnp.where(signal > 0, ratio(signal, self.squares, otherwise=jnp.inf), 0)
         return A, B, strength.sum() * _ACCURACY**2 > B.size
 

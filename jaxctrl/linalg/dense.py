@@ -33,7 +33,7 @@ def diagonal(matrix: Square) -> Float[Array, " n"]:
     return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
-def unpooled(factorise: Callable[[Array], Any]) -> Callable[[Array], Any]:
+def unpooled(factorise: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Factor a batch one matrix at a time on the CPUs of older JAX. It has no derivatives.
 
     There a batched LAPACK call waits on the thread pool from inside it, so that as many such calls
@@ -126,7 +126,7 @@ def solve_definite(matrix: Square, rhs: Float[Array, "n k"]) -> Float[Array, "n 
 
 
 @unpooled
-def _lapack_solve(problem: Any) -> Float[Array, "n k"]:
+def _lapack_solve(problem: tuple[Square, Array]) -> Float[Array, "n k"]:
     L = jax.lax.linalg.cholesky(problem[0], symmetrize_input=False)
     return jax.scipy.linalg.cho_solve((L, True), problem[1])
 

@@ -75,7 +75,6 @@ class Verdict(NamedTuple):
     wait: Scalar  # the steps that a pause has left; zero outside one
     alarm: Levels  # at the start of the pause
     peak: Scalar  # of the level in the pause, since it last halved
-    excused: Bool[Array, ""]  # whether the pause came with a surprise
 
 
 class GuardState(NamedTuple):
@@ -111,16 +110,7 @@ class Guarded(Learner):
         watch = Watch(jnp.int32(0), levels, zero, zero, exogenous, zero, zero + _GRACE)
         ceiling = levels._replace(paid=zero - jnp.finfo(zero.dtype).max)
         verdict = Verdict(
-            ceiling,
-            zero + 1,
-            zero,
-            zero,
-            zero + _DOUBT,
-            zero + _PATIENCE,
-            zero,
-            levels,
-            zero,
-            zero > 0,
+            ceiling, zero + 1, zero, zero, zero + _DOUBT, zero + _PATIENCE, zero, levels, zero
         )
         return GuardState(self.inner.init(policy), zero + 1, zero + 1, watch, verdict)
 
@@ -141,9 +131,10 @@ class Guarded(Learner):
 
         watch = _observe(state.watch, levels, own, row, metric)
         verdict, alarmed = _judge(state.verdict, watch, leverage)
-        # Only a surprise during the pause can end it early.
-        expected = jnp.maximum(watch.expected, alarmed * watch.exogenous.energy)
-        watch = watch._replace(expected=expected, grace=watch.grace * ~alarmed)
+        # Only a fresh surprise can end the pause early.
+        stale = alarmed & (watch.grace <= _GRACE - _AVERAGING)
+        expected = jnp.maximum(watch.expected, stale * watch.exogenous.energy)
+        watch = watch._replace(expected=expected, grace=watch.grace * ~stale)
 
         usual = jnp.stack([verdict.ceiling.run, verdict.ceiling.disturbance, watch.lingering]).max()
         wanted, most = upcoming @ price @ upcoming, _SPIKE * usual
@@ -194,7 +185,8 @@ def _judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[
     outlasted = paused & (old.wait <= 1) & ~halved
     # Until the first fault, growth is put down to the disturbance unless w has grown with it.
     louder = (now.disturbance > _LOUDER * old.ceiling.disturbance) | (old.faults > 0)
-    suspect = ~paused & louder & (now.run > _ALARM * old.ceiling.run)
+    alarm = _ALARM * jnp.where((leverage < 1) & (old.faults == 0), 2, 1).astype(leverage.dtype)
+    suspect = ~paused & louder & (now.run > alarm * old.ceiling.run)
 
     bursting = (watch.grace > 0) & (_WARIER**old.faults * influence < now.run)
     believed = (watch.steps <= _AVERAGING) | bursting
@@ -204,9 +196,9 @@ def _judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[
     reached = choose(believed | pardoned | outlasted, now, wanted)
     ceiling = jax.tree.map(jnp.maximum, old.ceiling, reached)
 
-    resumed = paused & (now.run < _CALM * ceiling.run)
-    # A burst may pass by itself, so a fall in the level just after one proves nothing.
-    excused = (old.excused & paused) | (watch.grace > _GRACE - _AVERAGING) & (old.faults == 0)
+    # A surprise explains the alarm, and a pause on a right model often brings one out.
+    excused = (watch.grace > 0) & (old.faults == 0)
+    resumed = paused & ((now.run < _CALM * ceiling.run) | excused)
     fell = (ceiling.run < old.alarm.run / 2) & (now.paid < old.alarm.paid)
     at_fault = resumed & fell & ~excused
     ceiling = ceiling._replace(run=jnp.maximum(ceiling.run, old.alarm.run * (resumed & ~at_fault)))
@@ -214,7 +206,7 @@ def _judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[
     blamed = jnp.where(at_fault, old.alarm.run, old.blamed)
     cleared = ceiling.run >= blamed
 
-    alarmed = suspect & (now.run > _ALARM * ceiling.run)
+    alarmed = suspect & (now.run > alarm * ceiling.run)
     growth = jnp.where(at_fault, _CUT, 1 + _RECOVERY * _SLOWER**-old.faults * ~paused)
     wait = jnp.where(alarmed | halved, old.patience, jnp.maximum(old.wait - 1, 1))
     verdict = Verdict(
@@ -227,7 +219,6 @@ def _judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[
         wait=wait * (alarmed | paused & ~resumed),
         alarm=choose(alarmed, now, old.alarm),
         peak=jnp.where(alarmed | halved, now.run, peak),
-        excused=excused,
     )
     return verdict, alarmed
 

@@ -8,7 +8,6 @@ from jaxtyping import Array, Float
 from jaxctrl.base.numerics import RunningSum, inverse_root, ratio
 from jaxctrl.controllers.online.features import Features, Policy
 from jaxctrl.controllers.online.secants import Secants
-from jaxctrl.core.cost import Scalar
 from jaxctrl.linalg.dense import diagonal, solve_definite
 
 # A feature whose square exceeds its usual one by this factor has changed its scale.
@@ -42,7 +41,7 @@ class Leader(NamedTuple):
         return cls(*sums, energy=policy[0], power=policy[0], policy=policy, reach=policy[0])
 
     def refit(
-        self, block: Block, kept: Scalar, inverse_curvature: Array, secants: Secants, prior: Array
+        self, block: Block, kept: float, inverse_curvature: Array, secants: Secants, prior: Array
     ) -> "Leader":
         """Add a block to the share of the sums that is `kept`. `prior` is a ridge in steps."""
         features = block.features if block.filtered is None else block.filtered
