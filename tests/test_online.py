@@ -128,6 +128,21 @@ def test_a_wrong_model_does_not_run_away():
     assert faults.any() and ratios.max() < 10 and np.median(ratios) < 0.7
 
 
+def test_a_needless_pause_ends_though_the_level_ripples():
+    system, cost = without_dt(jc.plants.double_integrator(0.1)), integrator()[1]
+    w = np.sin(np.cumsum(np.where(np.arange(STEPS) < 700, 1.5, 0.05)))[:, None] * np.array([1, 0])
+    run, baseline = (jc.rollout(system, own(system, cost), cost, w) for own in (jc.GPC, jc.lqr))
+    assert run.final.controller_state.learned.scale == 1
+    assert run.costs[-1000:].sum() < 0.95 * baseline.costs[-1000:].sum()
+
+
+def test_regret_meets_the_noise_on_a_state_that_is_seen():
+    (system, cost), w = integrator(), 2 * jc.GaussianNoise(measurement=np.eye(2)) + wave(20)
+    lqr = jc.lqr(system, cost)
+    run = jc.rollout(system, lqr, cost, w, key=jax.random.key(0))
+    assert_allclose(jc.regret(system, run, cost, lqr), 0, atol=1e-5 * run.total_cost)
+
+
 @needs_data
 def test_an_earthquake_is_not_taken_for_a_runaway():
     system, cost = integrator()
@@ -180,7 +195,7 @@ def test_a_forecast_of_white_noise_is_worth_nearly_all_that_it_could_be():
     saved = (
         sum(np.sum((B.T @ np.linalg.matrix_power(F.T, j) @ P) ** 2) for j in range(3)) / W.item()
     )
-    gpc = jc.GPC(system, cost, memory=1, features=jc.Forecast(w, lookahead=3))
+    gpc = jc.GPC(system, cost, memory=1, features=jc.Forecast(w + 283, lookahead=3))
     run = jc.rollout(system, gpc, cost, w)
     assert_allclose(run.costs.mean(), np.trace(P) - saved, rtol=0.05)
     assert total(system, gpc.frozen(run.final.controller_state), cost, w) < run.total_cost

@@ -28,13 +28,20 @@ class Disturbance(eqx.Module):
         """How many steps it can supply, if there is a limit."""
         return None
 
+    @property
+    def has_sensor_noise(self) -> bool:
+        """Whether `corrupt` may change an observation."""
+        parts = list(filter(self._is_part, jax.tree.leaves(self, is_leaf=self._is_part)))
+        own = type(self).corrupt is not Disturbance.corrupt
+        return any(part.has_sensor_noise for part in parts) if parts else own
+
     def prepared(self) -> "Disturbance":
         """The same disturbance, with any work that its steps share already done."""
-
-        def is_part(node: Any) -> bool:
-            return node is not self and isinstance(node, Disturbance)
-
+        is_part = self._is_part
         return jax.tree.map(lambda x: x.prepared() if is_part(x) else x, self, is_leaf=is_part)
+
+    def _is_part(self, node: Any) -> bool:
+        return node is not self and isinstance(node, Disturbance)
 
     def init(self, key: PRNGKeyArray | None, zero: Signal) -> PyTree:
         """The state before the first step. `zero` has the shape and dtype that `w` must have."""
@@ -97,6 +104,10 @@ class Recorded(Disturbance):
     @property
     def steps(self) -> int:
         return self.values.shape[-2]
+
+    @property
+    def has_sensor_noise(self) -> bool:
+        return self.sensor_errors is not None
 
     def step(self, state: None, zero: Signal, x: State, u: Action, t: Time) -> tuple[Signal, None]:
         return with_shape(self.values, "The record", ("T", len(zero)))[t], None

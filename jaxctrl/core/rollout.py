@@ -85,7 +85,7 @@ def rollout(
         start: an earlier run's `final`, to continue it exactly. A new `key` restarts the
             disturbance, and `x0` and `controller_state` replace their parts.
         record: which of "states", "actions", "costs", "disturbances", "cost_parameters" and
-            "observations" to keep. By default all, but observations only if the plant has outputs.
+            "observations" to keep. By default all, but not observations that equal the states.
             With `()`, memory does not grow with the length of the run.
         probe: a function of each `Step`, to record anything else.
 
@@ -102,7 +102,8 @@ def rollout(
     if start is not None and not isinstance(start, LoopState):
         raise InputError(f"start must be a run's `final`, but is a {type(start).__name__}.")
     if record is None:
-        record = set(_SERIES) - {"observations"} if system.observes == "state" else set(_SERIES)
+        is_exact = system.observes == "state" and not disturbance.has_sensor_noise
+        record = set(_SERIES) - {"observations"} if is_exact else set(_SERIES)
     record = {record} if isinstance(record, str) else set(record)
     if unknown := record - set(_SERIES):
         raise InputError(f"Cannot record {sorted(unknown)}. Choose from {list(_SERIES)}.")

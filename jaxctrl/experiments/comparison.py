@@ -113,9 +113,11 @@ def compare(
     for name, controller in controllers.items():
         with _blaming(f"controller {name!r}"):
             check_fit(system, controller)
+    for name, source in sources.items():
+        _try_out(system, name, source)
     # A comparator must meet the same sensor noise, even where it is the state that is sensed.
-    is_noisy = [_try_out(system, name, source) for name, source in sources.items()]
-    record = _RECORD + ("observations",) * (any(is_noisy) or system.observes != "state")
+    is_noisy = any(source.has_sensor_noise for source in sources.values())
+    record = _RECORD + ("observations",) * (is_noisy or system.observes != "state")
 
     def contest(disturbance: Int[Array, ""], seed: Int[Array, ""]) -> dict[str, Array]:
         w, key = _OneOf(tuple(sources.values()), jnp.asarray(disturbance)), jax.random.key(seed)
@@ -221,18 +223,18 @@ def _blaming(part: str) -> Iterator[None]:
         raise InputError(f"With {part}: {error}") from None
 
 
-def _try_out(system: System, name: str, source: Disturbance) -> bool:
-    """Refuse a disturbance that does not fit the plant, and say whether it has sensor noise."""
+def _try_out(system: System, name: str, source: Disturbance) -> None:
+    """Refuse a disturbance that does not fit the plant."""
 
-    def first_step() -> Array | None:
+    def first_step() -> None:
         w, t = source.prepared(), jnp.int32(0)
         x, u, y = map(jnp.zeros, (system.state_dim, system.action_dim, system.observation_dim))
         state = w.init(jax.random.key(0), x)
         w.step(state, x, w.initial_state(state, x), u, t)
-        return None if (seen := w.corrupt(state, y, t)) is y else seen
+        w.corrupt(state, y, t)
 
     with _blaming(f"disturbance {name!r}"):
-        return jax.eval_shape(first_step) is not None
+        jax.eval_shape(first_step)
 
 
 def _read_comparator(against: Any, system: System, cost: Any, names: list[str]) -> tuple[Any, str]:

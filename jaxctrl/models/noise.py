@@ -49,6 +49,10 @@ class GaussianNoise(Disturbance):
     def steps(self) -> int | None:
         return covered_steps((self.process, 2), (self.measurement, 2))
 
+    @property
+    def has_sensor_noise(self) -> bool:
+        return self.measurement is not None
+
     def moments(self, n: int, p: int, dtype: jnp.dtype) -> tuple[Array, Array, Array, Array]:
         """The four fields for a plant with n states and p outputs, with zeros filled in."""
         shapes = {

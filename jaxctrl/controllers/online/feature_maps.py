@@ -22,24 +22,29 @@ class Forecast(FeatureMap):
     """A series known in advance, such as the weather or a reference, in any units.
 
     At step t the policy reads rows t to `t + lookahead - 1`. The last row holds beyond the end.
+    It reads them less the series' mean, and the mean apart, so a far zero hides nothing.
     """
 
-    values: Float[Array, "T k"]
+    centred: Float[Array, "T k"]
+    mean: Float[Array, " k"]
     lookahead: int = eqx.field(static=True)
 
     def __init__(self, values: Any, lookahead: int = 10):
-        self.values = as_series(values, "values", "channels")
+        values = as_series(values, "values", "channels")
+        self.mean = values.mean(axis=0)
+        self.centred = values - self.mean[None]
         self.lookahead = as_count(lookahead, "lookahead", least=1)
 
     @property
     def steps(self) -> int:
-        return self.values.shape[-2]
+        return self.centred.shape[-2]
 
     def ranks(self, channels: int) -> np.ndarray:
-        return np.repeat(np.arange(self.lookahead) + 1, self.values.shape[-1])
+        return np.repeat([*range(1, self.lookahead + 1), 1], self.mean.shape[-1])
 
     def read(self, state: None, t: Time) -> Features:
-        return self.values[jnp.minimum(t + jnp.arange(self.lookahead), self.steps - 1)].ravel()
+        rows = self.centred[jnp.minimum(t + jnp.arange(self.lookahead), self.steps - 1)]
+        return jnp.concatenate([rows.ravel(), self.mean])
 
 
 class Spectral(FeatureMap):

@@ -36,7 +36,7 @@ class GPC(OnlineController):
 
     Raises:
         StabilityError: the plant cannot be stabilised, or K does not stabilise it. Under a
-            transformation its actions are NaN instead.
+            transformation its actions are NaN instead. A K for a plant that varies is not checked.
     """
 
     def __init__(

@@ -74,7 +74,8 @@ class Verdict(NamedTuple):
     patience: Scalar
     wait: Scalar  # the steps that a pause has left; zero outside one
     alarm: Levels  # at the start of the pause
-    peak: Scalar  # of the level in the pause, since it last halved
+    peak: Scalar  # of the level in the pause, or where it last halved
+    falling: Bool[Array, ""]
 
 
 class GuardState(NamedTuple):
@@ -109,9 +110,8 @@ class Guarded(Learner):
         exogenous = Exogenous.at_rest(len(self.weights), len(self.metric), policy.dtype)
         watch = Watch(jnp.int32(0), levels, zero, zero, exogenous, zero, zero + _GRACE)
         ceiling = levels._replace(paid=zero - jnp.finfo(zero.dtype).max)
-        verdict = Verdict(
-            ceiling, zero + 1, zero, zero, zero + _DOUBT, zero + _PATIENCE, zero, levels, zero
-        )
+        record = zero + 1, zero, zero, zero + _DOUBT, zero + _PATIENCE
+        verdict = Verdict(ceiling, *record, wait=zero, alarm=levels, peak=zero, falling=zero > 0)
         return GuardState(self.inner.init(policy), zero + 1, zero + 1, watch, verdict)
 
     def policy(self, state: GuardState) -> Policy:
@@ -180,7 +180,8 @@ def _judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[
     # The model may understate the leverage, so a low one is believed only in a real burst.
     influence, wary = (jnp.maximum(leverage, least) * watch.lingering for least in (0, _WARY))
     influence = jnp.where(watch.steps < _GRACE + 2 * _AVERAGING, wary, influence)
-    peak = jnp.maximum(old.peak, now.run)
+    # The level may go on rising after the alarm. Once it has halved, only new lows count.
+    peak = jnp.where(old.falling, old.peak, jnp.maximum(old.peak, now.run))
     halved = now.run < peak / 2
     outlasted = paused & (old.wait <= 1) & ~halved
     # Until the first fault, growth is put down to the disturbance unless w has grown with it.
@@ -219,6 +220,7 @@ def _judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[
         wait=wait * (alarmed | paused & ~resumed),
         alarm=choose(alarmed, now, old.alarm),
         peak=jnp.where(alarmed | halved, now.run, peak),
+        falling=paused & (old.falling | halved),
     )
     return verdict, alarmed
 
