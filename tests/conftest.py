@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -16,6 +18,17 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 def pytest_report_header():
     return f"device: {shared.machine()}"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_to_compile():
+    """Compiled code uses up memory mappings, of which Linux allows a process 65,530."""
+    maps = Path("/proc/self/maps")
+    count = maps.read_bytes().count(b"\n") if maps.exists() else 0
+    open("/tmp/p/maps.txt", "a").write(f"{os.getpid()} {count}\n")
+    if count > 45_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

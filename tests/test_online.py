@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -147,8 +148,9 @@ def test_regret_meets_the_noise_on_a_state_that_is_seen():
 def test_an_earthquake_is_not_taken_for_a_runaway():
     system, cost = integrator()
     w = shared.record("el_centro_1940")[:STEPS] * np.array([1, -0.5])
-    best = jc.best_disturbance_action(system, cost, w)
-    assert total(system, jc.GPC(system, cost), cost, w) < 1.1 * total(system, best, cost, w)
+    gpc = jc.GPC(system, cost)
+    unguarded = eqx.tree_at(lambda gpc: gpc.learner, gpc, gpc.learner.inner)
+    assert total(system, gpc, cost, w) < 1.02 * total(system, unguarded, cost, w)
 
 
 def test_a_hidden_set_point_is_not_taken_for_a_runaway():

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
@@ -28,7 +29,23 @@ class RunningSum(NamedTuple):
 def ratio(numerator: ArrayLike, denominator: Array, otherwise: ArrayLike = 0) -> Array:
     """The quotient where the denominator is positive, with a finite gradient elsewhere."""
     undefined = denominator <= 0
-    return jnp.where(undefined, otherwise, numerator / jnp.where(undefined, 1, denominator))
+    safe = jnp.where(undefined, 1, denominator)
+    dtype = jnp.result_type(float, numerator, safe)
+    return jnp.where(
+        undefined, otherwise, _divide(jnp.asarray(numerator, dtype), safe.astype(dtype))
+    )
+
+
+@jax.custom_jvp
+def _divide(numerator: Array, denominator: Array) -> Array:
+    return numerator / denominator
+
+
+@_divide.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # JAX's own rule squares the denominator, which halves the range of scales that it can take.
+    quotient = _divide(*primals)
+    return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
 
 
 def inverse_root(square: Array) -> Array:

@@ -19,6 +19,7 @@ _MOST_EXTRAPOLATION = 4
 # The share of the line, to either side of the candidate, that counts as close to it.
 _NEAR = 0.1
 _BENEFIT_OF_DOUBT = 1.2
+_AGREED = 0.003  # leaders whose actions differ by this share are hardly worth telling apart
 
 
 class Line(NamedTuple):
@@ -110,10 +111,10 @@ def survey(
         turn = curvature.G @ step
         return Line(bend, share * bend - slope @ step, turn @ step, -turn @ start - kick @ step)
 
-    # Where the cost is flat between the leaders, the blend would otherwise leap from end to end.
-    gap = jnp.maximum(
-        (at_recent - at_lasting) @ apart, known.safe_stiffness * apart @ weights @ apart
-    )
+    # The blend would leap about where the cost is flat between the leaders, or they nearly agree.
+    modelled = change @ weights @ change
+    least_gap = known.safe_stiffness * (apart @ weights @ apart + _AGREED**2 * modelled)
+    gap = jnp.maximum((at_recent - at_lasting) @ apart, least_gap)
     downhill = ratio(played, diagonal(weights))
     direction = downhill * inverse_root(played @ downhill)
     value = loss.at(loss.charged(_split(loss, line[1])))
@@ -121,7 +122,7 @@ def survey(
         outward=along(natural, change, (at_candidate - at_natural) @ change, trust, played),
         across=along(natural + trials[0], apart, gap, blend, at_candidate),
         near_bend=(beyond - before) @ change / (2 * _NEAR),
-        modelled_bend=change @ weights @ change,
+        modelled_bend=modelled,
         steepness=played @ downhill,
         height=2 * jnp.abs(value) * (direction @ weights @ direction),
         played_size=line[1] @ weights @ line[1],
