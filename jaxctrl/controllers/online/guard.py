@@ -41,8 +41,8 @@ _CUT = 0.35  # what a fault leaves of the share
 _RECOVERY, _SLOWER = 0.002, 3  # the share's growth a step, and how much each fault slows it
 _SPIKE = 10  # no action costs more than this multiple of what is usual
 
-# A command is clipped if it loses this share of the learned actions' price.
-_CLIPPED, _BACK_OFF, _ADVANCE = 1e-3, 0.5, 0.02
+# A command is clipped if it loses this share of its own price plus the learned actions'.
+_CLIPPED, _BACK_OFF, _ADVANCE = 1e-4, 0.5, 0.02
 
 
 class Levels(NamedTuple):
@@ -140,8 +140,9 @@ class Guarded(Learner):
         wanted, most = upcoming @ price @ upcoming, _SPIKE * usual
         limit = jnp.where(wanted > most, jnp.sqrt(most) * inverse_root(wanted), 1)
         # An actuator that is held at its limit leaves an unstable plant with no feedback.
-        refused = jax.lax.stop_gradient(outcome.commanded - outcome.applied)
-        clipped = self.is_unstable & (refused @ price @ refused > _CLIPPED * watch.own)
+        refused = outcome.commanded - outcome.applied
+        noticeable = _CLIPPED * (watch.own + outcome.commanded @ price @ outcome.commanded)
+        clipped = self.is_unstable & (refused @ price @ refused > noticeable)
         headroom = jnp.minimum(
             jnp.where(clipped, state.headroom * _BACK_OFF, state.headroom + _ADVANCE), 1
         )
