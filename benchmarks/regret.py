@@ -22,14 +22,18 @@ EASIER = {
     "thermal_4": lambda: jc.plants.thermal_building(4),
     "three_state": jc.plants.three_state_benchmark,
     "ammonia_reactor": lambda: shared.plant("ammonia_reactor", 0.1),
+    "mass_spring_2": lambda: jc.plants.mass_spring_chain(2, stiffness=[2, 0.5], dt=0.8),
+    "one_heater": lambda: jc.plants.thermal_building(2, heated=0, dt=7200.0),
+    "random_4": lambda: shared.random_plant(4, 2, np.random.default_rng(11)),
+    "random_6": lambda: shared.random_plant(6, 3, np.random.default_rng(12)),
 }
 # Plants on which none of them were.
 UNSEEN = {
-    "mass_spring_2": lambda: jc.plants.mass_spring_chain(2, stiffness=[2, 0.5], dt=0.8),
-    "one_heater": lambda: jc.plants.thermal_building(2, heated=0, dt=7200.0),
-    "pendulum": lambda: jc.linearize(jc.plants.pendulum(dt=0.2), np.zeros(2), np.zeros(1)),
-    "random_4": lambda: shared.random_plant(4, 2, np.random.default_rng(11)),
-    "random_6": lambda: shared.random_plant(6, 3, np.random.default_rng(12)),
+    "mass_spring_1": lambda: jc.plants.mass_spring_chain(1, stiffness=0.3, dt=1.0),
+    "two_heaters": lambda: jc.plants.thermal_building(4, heated=[0, 3], capacity=2e6),
+    "other_4": lambda: shared.random_plant(4, 2, np.random.default_rng(21)),
+    "other_6": lambda: shared.random_plant(6, 3, np.random.default_rng(22)),
+    "other_3": lambda: shared.random_plant(3, 3, np.random.default_rng(23)),
 }
 
 

@@ -15,7 +15,7 @@ from jaxctrl.disturbances import Recorded
 SENSED = {"l1011_aircraft": [0, 1], "vtol_helicopter": [1, 3], "satellite_discrete": [0, 2]}
 KINDS = "white", "sinusoid", "weather", "earthquake"
 SENSOR_NOISE = 0.05  # as a share of the disturbance's root mean square
-WORST_STEPS = 300
+SEARCH = {"steps": 200, "bound": 1, "starts": 4, "iterations": 150}
 
 
 def sensed(seen, rows):
@@ -49,10 +49,7 @@ def scores(name):
         "GRC": (plant, jc.GRC(plant, cost, noise), cost),
     }
     tasks = shared.suite_disturbances(4, seed=1)
-    worst = [
-        jc.worst_disturbance(*loop, steps=WORST_STEPS, bound=1).disturbances
-        for loop in entrants.values()
-    ]
+    worst = [jc.worst_disturbance(*loop, **SEARCH).disturbances for loop in entrants.values()]
     rows = {}
     for entrant, loop in entrants.items():
         met = [tasks[kind] for kind in KINDS]

@@ -86,9 +86,9 @@ class NewtonLearner(Learner):
         age = (state.steps + 1).astype(features.dtype)
 
         proposed = jnp.stack([leader.policy @ features for leader in state.leaders])
-        # As in the ideal cost, an offset is judged by its steady state.
+        # As in the ideal cost, an offset that the cost asks for is judged by its steady state.
         offsets = jnp.stack([leader.policy[:, -1] for leader in state.leaders]) * (0 in self.ranks)
-        held = offsets @ loss.counterfactual.steady.T
+        held = state.pulled * offsets @ loss.counterfactual.steady.T
         strayed = state.strayed + held
         trials = jnp.hstack([strayed, proposed - strayed @ loss.counterfactual.K.T])
         gradients, measured, pulls = survey(

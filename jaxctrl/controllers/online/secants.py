@@ -41,6 +41,7 @@ class Secants(NamedTuple):
 
     outward: Line  # from no policy to the candidate
     across: Line  # from the lasting leader to the recent one
+    unsure_descent: Scalar  # the outward descent, unless the cost is known to be quadratic
     near_bend: Scalar  # the outward bend, close to the candidate
     modelled_bend: Scalar  # the outward bend of the quadratic weights
     steepness: Scalar  # with `height`, a first guess at the stiffness, after Polyak
@@ -51,7 +52,7 @@ class Secants(NamedTuple):
     @classmethod
     def zeros(cls, dtype: jnp.dtype) -> "Secants":
         zero = jnp.zeros((), dtype)
-        return cls(Line(*[zero] * 4), Line(*[zero] * 4), *[zero] * 6)
+        return cls(Line(*[zero] * 4), Line(*[zero] * 4), *[zero] * 7)
 
     @property
     def unexplained(self) -> Scalar:
@@ -76,7 +77,7 @@ class Secants(NamedTuple):
     def safe_stiffness(self) -> Scalar:
         """A stiffness to divide a gradient by."""
         line, guess = self.outward, ratio(self.steepness, self.height)
-        bend = jnp.maximum(line.bend, jnp.abs(line.descent) / _MOST_EXTRAPOLATION)
+        bend = jnp.maximum(line.bend, jnp.abs(self.unsure_descent) / _MOST_EXTRAPOLATION)
         # Kinks crowd round a good candidate. Meet their curvature halfway, as few steps show it.
         bend *= jnp.sqrt(jnp.maximum(ratio(self.near_bend, bend), 1))
         measured = ratio(jnp.where(line.bend > 0, bend, 0), self.modelled_bend)
@@ -118,9 +119,11 @@ def survey(
     downhill = ratio(played, diagonal(weights))
     direction = downhill * inverse_root(played @ downhill)
     value = loss.at(loss.charged(_split(loss, line[1])))
+    outward = along(natural, change, (at_candidate - at_natural) @ change, trust, played)
     secants = Secants(
-        outward=along(natural, change, (at_candidate - at_natural) @ change, trust, played),
+        outward=outward,
         across=along(natural + trials[0], apart, gap, blend, at_candidate),
+        unsure_descent=outward.descent * (loss.cost.quadratic_weights() is None),
         near_bend=(beyond - before) @ change / (2 * _NEAR),
         modelled_bend=modelled,
         steepness=played @ downhill,

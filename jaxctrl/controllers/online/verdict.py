@@ -25,7 +25,8 @@ _ALARM, _CALM, _LOUDER = 4, 2, 1.5
 _PATIENCE = 80
 # Without a surprise, actions must be this much smaller to count as small; more after each lapse.
 _DOUBT, _WARIER = 6, 4
-_WARY = 3  # the least leverage outside a burst
+_WARY = 3  # the least leverage that is otherwise believed
+_OUTGROWN = 30  # past actions cannot raise the level by this much once they have stopped
 _CUT = 0.35  # what a fault leaves of the share
 _RECOVERY, _SLOWER = 0.002, 3  # the share's growth a step, and how much each fault slows it
 
@@ -55,7 +56,8 @@ class Verdict(NamedTuple):
 def judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[Array, ""]]:
     """The next verdict, and whether a pause starts with it."""
     now, paused = watch.levels, old.wait > 0
-    # The model may understate the leverage, so a low one is believed only in a real burst.
+    # The model may understate the leverage, so a low one is believed only in a real burst, and
+    # for one pardon.
     influence, wary = (jnp.maximum(leverage, least) * watch.lingering for least in (0, _WARY))
     influence = jnp.where(watch.is_young, wary, influence)
     # The level may go on rising after the alarm. Once it has halved, only new lows count.
@@ -68,8 +70,10 @@ def judge(old: Verdict, watch: Watch, leverage: Scalar) -> tuple[Verdict, Bool[A
     suspect = ~paused & louder & (now.run > alarm * old.ceiling.run)
 
     bursting = (watch.grace > 0) & (_WARIER**old.faults * influence < now.run)
-    believed = watch.is_starting | bursting
-    pardoned = suspect & ~believed & (old.doubt * wary < now.run)
+    outgrown = paused & (now.run > _OUTGROWN * jnp.maximum(old.alarm.run, wary))
+    believed = watch.is_starting | bursting | outgrown
+    doubt = old.doubt * jnp.where(old.doubt > _DOUBT, wary, influence)
+    pardoned = suspect & ~believed & (doubt < now.run)
     # A state far from the origin may be what the cost asks for. It is then no dearer than K's.
     wanted = old.ceiling._replace(run=now.run * (now.paid <= old.ceiling.paid))
     reached = choose(believed | pardoned | outlasted, now, wanted)
