@@ -25,7 +25,6 @@ def room_to_compile():
     """Compiled code uses up memory mappings, of which Linux allows a process 65,530."""
     maps = Path("/proc/self/maps")
     count = maps.read_bytes().count(b"\n") if maps.exists() else 0
-    open("/tmp/p/maps.txt", "a").write(f"{os.getpid()} {count}\n")
     if count > 45_000:
         jax.clear_caches()
         gc.collect()
