@@ -52,21 +52,20 @@ def loop_curvature(design: Design) -> Curvature:
     if not is_lqr:
         best = _optimal(system, design.quadratic if own is None else own, model)
 
-    def at(t: Time) -> Curvature:
+    def at(t: Time) -> tuple[Array, Array, Array, Array | None]:
         now = system.at(t)
         K, P, W, own_K = (at_step(x, 2, t) for x in (best.K, best.P, best.curvature, model.K))
         departure = jnp.hstack([K, jnp.eye(len(K), dtype=K.dtype)])
         dynamics, G = jnp.hstack([now.A, now.B]), departure.T @ W @ departure - best.weights
-        return Curvature(
-            best.weights, dynamics, G, dynamics.T @ P, W, None if is_lqr else K - own_K
-        )
+        return dynamics, G, dynamics.T @ P, None if is_lqr else K - own_K
 
     if system.steps is None:
-        curvature = at(jnp.int32(0))
-        return eqx.tree_at(lambda c: c.inverse, curvature, inverse(curvature.inverse))
-    each = jax.vmap(at)(jnp.arange(len(best.P), dtype=jnp.int32))
-    shared = best.weights, inverse(each.inverse.mean(axis=0))
-    return eqx.tree_at(lambda c: (c.weights, c.inverse), each, shared)
+        matrices, price = at(jnp.int32(0)), best.curvature
+    else:
+        time = jnp.arange(len(best.P), dtype=jnp.int32)
+        matrices, price = jax.vmap(at)(time), best.curvature.mean(axis=0)
+    dynamics, G, E, gain_error = matrices
+    return Curvature(best.weights, dynamics, G, E, inverse(price), gain_error)
 
 
 def _optimal(system: LinearSystem, cost: Cost, model: QuadraticModel) -> QuadraticModel:
