@@ -4,6 +4,7 @@ Each has a process of its own. This one never imports JAX, so it holds none of a
 """
 
 import argparse
+import pkgutil
 import subprocess
 import sys
 import time
@@ -25,7 +26,7 @@ def run(arguments, show):
 
 
 def main(arguments=None):
-    known = sorted({path.stem for path in FOLDER.glob("*.py")} - HELPERS)
+    known = sorted({module.name for module in pkgutil.iter_modules([FOLDER])} - HELPERS)
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"by default all: {', '.join(known)}")
     parser.add_argument("--log", type=Path, default="benchmarks.log", help="a file to append to")
