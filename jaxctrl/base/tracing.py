@@ -29,18 +29,6 @@ def precise(function: Callable[Args, Result]) -> Callable[Args, Result]:
     return wrapper
 
 
-def vectorised_on_cpu(loop: Callable[[], Result]) -> Result:
-    """Run a hot loop without asking a CPU for the full precision that it gives anyway.
-
-    Newer XLA answers the request with scalar matrix-vector products, up to 20 times slower.
-    Avoiding it means tracing the loop twice, so older versions are spared.
-    """
-    if jax.__version_info__ < (0, 12):
-        return loop()
-    unasked = jax.default_matmul_precision("default")(loop)
-    return jax.lax.platform_dependent(cpu=unasked, default=lambda: loop())
-
-
 def compiled(function: Callable[Args, Result]) -> Callable[Args, Result]:
     """Compile once per shape, with full-precision products."""
     return eqx.filter_jit(precise(function))

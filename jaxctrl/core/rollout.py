@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from jaxctrl.base.checkpoints import checkpointed_scan
 from jaxctrl.base.checks import as_array, as_count, as_key, as_series, check_covers, layout
 from jaxctrl.base.errors import DivergenceError, InputError, is_traced, nan_unless
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import RunningSum
-from jaxctrl.base.tracing import cast, compiled, float_dtype, vectorised_on_cpu
+from jaxctrl.base.tracing import cast, compiled, float_dtype
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar, as_any_cost
 from jaxctrl.core.disturbance import Disturbance, Signal
@@ -160,7 +161,7 @@ def _run(
         return (loop, None if running is None else running.add(step.cost)), series
 
     first = cast(_first_state(parts, dtype, *origin), dtype)
-    (final, running), series = vectorised_on_cpu(
+    (final, running), series = hot_loop(
         lambda: checkpointed_scan(body, (first, running), rows, steps)
     )
     if "states" in record:

@@ -11,9 +11,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.checks import as_series, check_covers
 from jaxctrl.base.errors import DivergenceError, InputError, is_traced, is_violated
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import times
 from jaxctrl.base.schedules import scan_schedule
-from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, settled, vectorised_on_cpu
+from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, settled
 from jaxctrl.core.system import State
 from jaxctrl.estimation.covariances import Covariances, Model, Report, covariances
 from jaxctrl.estimation.step import log_density
@@ -159,9 +160,7 @@ def _filter_means(
         return predicted, (filtered, predicted, move, log_density(whitener, innovation, seen))
 
     matrices, rows = (system.A, system.B, system.C, system.D), (*found[:2], *record)
-    return vectorised_on_cpu(lambda: scan_schedule(step, start, matrices, rows, len(found.gains)))[
-        1
-    ]
+    return hot_loop(lambda: scan_schedule(step, start, matrices, rows, len(found.gains)))[1]
 
 
 def _revisions(gains: Float[Array, "T n n"], moves: Float[Array, "T n"]) -> Float[Array, "T n"]:

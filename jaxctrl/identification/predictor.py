@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import inverse_root, times
-from jaxctrl.base.tracing import vectorised_on_cpu
 from jaxctrl.core.system import State
 from jaxctrl.identification.layout import Blocks
 from jaxctrl.linalg.dense import Square, cholesky, diagonal, product
@@ -62,9 +62,7 @@ def trace(fit: Fit, blocks: Blocks) -> Trace:
         x = jnp.where(block.opens, fit.initial_states[block.experiment], x)
         return jax.lax.scan(lambda x, row: (model.step(x, *row)[0], x), x, block[:3])
 
-    states = vectorised_on_cpu(
-        lambda: jax.lax.scan(through, fit.initial_states[0], blocks.each())[1]
-    )
+    states = hot_loop(lambda: jax.lax.scan(through, fit.initial_states[0], blocks.each())[1])
     return Trace(states, *jax.vmap(jax.vmap(model.step))(states, *blocks[:3])[1:])
 
 
