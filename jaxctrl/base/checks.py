@@ -1,5 +1,6 @@
 """Turn what users pass into arrays of a known shape, or say what is wrong with it."""
 
+import functools
 import operator
 from typing import Any, Literal
 
@@ -34,8 +35,7 @@ def read_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> 
         raise InputError(f"{name} must be an array of real numbers: {error}") from None
     if array.dtype.kind == "c":
         raise InputError(f"{name} must be real, but is complex.")
-    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 4
-    dtype = np.float32 if is_narrow else jax.dtypes.canonicalize_dtype(float)
+    dtype = np.float32 if _is_narrow(array.dtype) else jax.dtypes.canonicalize_dtype(float)
     if array.dtype != dtype:
         with np.errstate(over="ignore"):  # reported below
             array = array.astype(dtype)
@@ -54,6 +54,11 @@ def read_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> 
     return with_shape(array, name, *shapes) if shapes else array
 
 
+@functools.cache
+def _is_narrow(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize <= 4
+
+
 def _gather(value: Any) -> Any:
     if is_traced(value):
         return jnp.asarray(value)
@@ -66,7 +71,7 @@ def _gather(value: Any) -> Any:
 
 def with_shape(array: Array, name: str, *shapes: Shape) -> Array:
     """Return the array if it has one of `shapes`. A scalar is reshaped where that is unique."""
-    if any(_fits(array.shape, shape) for shape in shapes):
+    if array.shape in shapes or any(_fits(array.shape, shape) for shape in shapes):
         return array
     ones = (1,) * len(shapes[0])
     if array.ndim == 0 and _fits(ones, shapes[0]):

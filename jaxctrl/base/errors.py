@@ -51,6 +51,8 @@ def explained(advice: str) -> Iterator[None]:
 
 def is_traced(tree: Any) -> bool:
     """Whether `jit`, `vmap` or `grad` hides the value of any leaf."""
+    if type(tree) is np.ndarray:  # the usual argument, which is worth a short cut
+        return False
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 

@@ -5,8 +5,9 @@ loop by itself, and before that when it is asked to. Either way the loop must ho
 no LAPACK, no product of two matrices, and no reduction of 4,096 numbers or more.
 """
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -16,27 +17,40 @@ from jax.interpreters import ad, batching, mlir
 
 Result = TypeVar("Result")
 
+_TAGS, _ONE_KERNEL = (
+    "mhlo.frontend_attributes",
+    {"xla_cpu_small_call": "true", "inlineable": "false"},
+)
 _LONGEST_REDUCTION = 2**12 - 1
-_LARGEST_ARITHMETIC = 2**14  # XLA shares a larger operation among the cores
-_PLAIN = """
+_LARGEST_ARITHMETIC = 2**15  # XLA shares a larger operation among the cores
+_PLAIN = frozenset(
+    """
     abs add and atan2 bitcast_convert broadcast_in_dim case cbrt ceil clamp compare concatenate
     constant convert cosine divide dynamic_slice dynamic_update_slice erf erf_inv exponential
     exponential_minus_one floor gather iota is_finite log log_plus_one logistic maximum minimum
     multiply negate not optimization_barrier or pad power remainder reshape return reverse
     round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic
-    shift_right_logical sign sine slice sqrt square subtract tan tanh transpose while xor
-"""
+    shift_right_logical sign sine slice sqrt square subtract tan tanh transpose while xor call
+""".split()
+)  # noqa: SIM905
 
 
 def hot_loop(loop: Callable[[], Result]) -> Result:
-    """Run `loop`, whose result is a tree of arrays, in the way that suits a CPU."""
-    if jax.__version_info__ >= (0, 12):
-        # A CPU gives full precision anyway, but answers a request for it with scalar products.
-        unasked = jax.default_matmul_precision("default")(loop)
-        return jax.lax.platform_dependent(cpu=unasked, default=lambda: loop())
+    """Run `loop`, whose result is a tree of arrays, as one kernel if it can be."""
     call, inputs = jax.closure_convert(lambda: loop())
     outputs = jax.jit(call)(*(_edge.bind(x, is_exit=False) for x in inputs))
     return jax.tree.map(lambda x: _edge.bind(x, is_exit=True), outputs)
+
+
+def on_cpu(there: Callable[..., Result], elsewhere: Callable[..., Result], *args: Any) -> Result:
+    """Call one of two functions that give the same result, by the device that will run it."""
+    return jax.lax.platform_dependent(*args, cpu=there, default=elsewhere)
+
+
+def rowwise(function: Callable[[Any], Result], rows: Any) -> Result:
+    """`vmap(function)(rows)`. A CPU loops instead, which keeps products out of its libraries."""
+    function = jax.jit(function)  # so that it is traced once
+    return on_cpu(functools.partial(jax.lax.map, function), jax.vmap(function), rows)
 
 
 # An identity at the edges of a call. Whether the call can be one kernel is known only once `vmap`
@@ -50,35 +64,50 @@ ad.deflinear2(_edge, lambda change, _, is_exit: [_edge.bind(change, is_exit=not 
 
 def _lower(context: Any, value: Any, is_exit: bool) -> list[Any]:
     module, call = context.module_context, value.owner
-    alone = (*module.platforms, getattr(module.axis_context, "num_devices", 0)) == ("cpu", 1)
-    if is_exit and alone and getattr(call, "OPERATION_NAME", None) == "func.call":
-        wish = {"xla_cpu_small_call": "true", "inlineable": "false"}
-        if "mhlo.frontend_attributes" not in call.attributes and _fits(call, module.symbol_table):
-            attributes: Any = {name: ir.StringAttr.get(text) for name, text in wish.items()}
-            call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(attributes)
+    is_call = getattr(call, "OPERATION_NAME", None) == "func.call"
+    if is_exit and is_call and tuple(module.platforms) == ("cpu",) and _TAGS not in call.attributes:
+        operations = list(_within(call, module.symbol_table))
+        # A CPU gives full precision anyway, but answers a request for it with scalar products.
+        for operation in operations:
+            if "precision_config" in operation.attributes:
+                del operation.attributes["precision_config"]
+        is_alone = getattr(module.axis_context, "num_devices", None) == 1
+        tags = _ONE_KERNEL if is_alone and all(map(_fits, operations)) else {}
+        call.attributes[_TAGS] = ir.DictAttr.get({k: ir.StringAttr.get(tags[k]) for k in tags})
     return [value]
 
 
 mlir.register_lowering(_edge, _lower, cacheable=False)
 
 
-def _fits(operation: Any, functions: Any) -> bool:
-    """Whether a kernel can hold this StableHLO operation and all that it calls."""
-    name = operation.operation.name.partition(".")[2]
-    if name == "call":
+def _within(operation: Any, functions: Any) -> Iterator[Any]:
+    """A StableHLO operation, and all that it holds or calls."""
+    yield operation
+    if _name(operation) == "call":
         operation = functions[operation.attributes["callee"].value]
-    elif name == "dot_general":
-        (fewer, more), (result,) = sorted(_sizes(operation.operands)), _sizes(operation.results)
-        axes = str(operation.attributes["dot_dimension_numbers"])
-        return "contracting" not in axes or ("batching" not in axes and more == fewer * result)
-    elif name == "reduce":
-        return max(_sizes(operation.operands)) <= _LONGEST_REDUCTION
-    elif name in ("add", "multiply"):
-        return max(_sizes(operation.results)) <= _LARGEST_ARITHMETIC
-    elif name not in _PLAIN.split():
-        return False
-    blocks = (block for region in operation.regions for block in region)
-    return all(_fits(inner, functions) for block in blocks for inner in block)
+    for region in operation.regions:
+        for block in region:
+            for inner in block:
+                yield from _within(inner, functions)
+
+
+def _fits(operation: Any) -> bool:
+    """Whether a kernel can hold it."""
+    match _name(operation):
+        case "dot_general":
+            (fewer, more), (size,) = sorted(_sizes(operation.operands)), _sizes(operation.results)
+            axes = str(operation.attributes["dot_dimension_numbers"])
+            return "contracting" not in axes or ("batching" not in axes and more == fewer * size)
+        case "reduce":
+            return max(_sizes(operation.operands)) <= _LONGEST_REDUCTION
+        case "add" | "multiply":
+            return max(_sizes(operation.results)) <= _LARGEST_ARITHMETIC
+        case name:
+            return name in _PLAIN
+
+
+def _name(operation: Any) -> str:
+    return operation.operation.name.partition(".")[2]
 
 
 def _sizes(values: Any) -> list[int]:

@@ -111,11 +111,48 @@ def _(size: int, batched: Any, condition: Bool[Array, " batch"]) -> tuple[Bool[A
     return in_any_run(jnp.any(condition)), False
 
 
+@custom_vmap
+def _in_this_run(condition: Bool[Array, ""]) -> Bool[Array, ""]:
+    """A condition that holds in some run. Outside a `vmap` it is thus a constant."""
+    return jnp.bool_(True)
+
+
+@_in_this_run.def_vmap
+def _(size: int, batched: Any, condition: Bool[Array, " batch"]) -> tuple[Array, bool]:
+    return condition, True
+
+
 def when(condition: Bool[Array, ""], compute: Callable[[], Result], otherwise: Result) -> Result:
     """`compute()` if the condition holds. Under `vmap` it is skipped unless some run needs it."""
     return jax.lax.cond(
-        in_any_run(condition), lambda: choose(condition, compute(), otherwise), lambda: otherwise
+        in_any_run(condition),
+        lambda: choose(_in_this_run(condition), compute(), otherwise),
+        lambda: otherwise,
     )
+
+
+def revised(condition: Bool[Array, ""], update: Callable[[Result], Result], tree: Result) -> Result:
+    """`when`, for a tree that is too large to copy each time that the condition fails."""
+    return _revised(condition, eqx.filter_closure_convert(update, tree), tree)
+
+
+@eqx.filter_custom_jvp
+def _revised(condition: Array, update: Callable[[Result], Result], tree: Result) -> Result:
+    def once(tree: Result) -> Result:
+        # The barrier stops XLA from lifting work out of the loop, where it would always be done.
+        tree = jax.lax.optimization_barrier(tree)
+        return choose(_in_this_run(condition), update(tree), tree)
+
+    return only_if(in_any_run(condition), once, tree)
+
+
+@_revised.def_jvp
+@precise
+def _(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    def reversible(condition: Array, update: Callable, tree: Any) -> Any:
+        return when(condition, lambda: update(tree), tree)
+
+    return eqx.filter_jvp(reversible, primals, tangents)
 
 
 def in_turn_on_cpu(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -4,9 +4,11 @@ import abc
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from jaxctrl.base.errors import InputError
+from jaxctrl.base.checks import layout, with_shape
+from jaxctrl.base.errors import InputError, explained
 from jaxctrl.core.cost import Cost
 from jaxctrl.core.system import Action, Observation, Observes, Time
 
@@ -58,6 +60,11 @@ class Controller(eqx.Module):
         return False
 
     @property
+    def branches(self) -> bool:
+        """Whether its work depends on its data, so that a CPU does best to run a batch in turn."""
+        return False
+
+    @property
     def trainable(self) -> PyTree:
         """The fields that `train` adjusts by default. It refuses any that hold a model or cost."""
         return self
@@ -73,6 +80,27 @@ class Controller(eqx.Module):
     def update(self, state: Any, feedback: Feedback) -> PyTree:
         """The state for the next step."""
         return state
+
+
+def starting_state(controller: Controller, learned: PyTree) -> PyTree:
+    """What a controller learned earlier, if that is given and is its own."""
+    fresh = controller.init()
+    if learned is not None and layout(learned) != layout(fresh):
+        raise InputError(
+            "The controller_state to continue from belongs to another controller. Pass one from a "
+            "run of the same controller."
+        )
+    return fresh if learned is None else learned
+
+
+def command(
+    controller: Controller, state: PyTree, seen: Any, t: Time, dtype: jnp.dtype, size: int | str
+) -> tuple[Action, PyTree]:
+    """`controller.act`, held to giving an action of this size."""
+    u, acted = controller.act(state, seen, t)
+    with explained("The controller's action must be one array. A module's memory needs memory=."):
+        u = jnp.asarray(u, dtype)
+    return with_shape(u, "The controller's action", (size,)), acted
 
 
 def check_controller(controller: Any, *offered: Observes) -> None:

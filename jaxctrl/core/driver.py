@@ -1,16 +1,19 @@
 """Drive a controller one step at a time, against a plant outside JAX."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxctrl.base.checks import as_array, as_count
+from jaxctrl.base.checks import as_array, as_count, check_covers, read_array
 from jaxctrl.base.errors import DivergenceError, InputError
-from jaxctrl.base.tracing import cast, compiled, float_dtype
-from jaxctrl.core.controller import Controller, Feedback, check_controller
-from jaxctrl.core.cost import Cost, as_any_cost
+from jaxctrl.base.flat import Flat, Joined
+from jaxctrl.base.kernels import hot_loop
+from jaxctrl.base.tracing import cast, compiled, float_dtype, precise
+from jaxctrl.core.controller import Controller, Feedback, check_controller, command, starting_state
+from jaxctrl.core.cost import as_any_cost
 from jaxctrl.core.system import Action, Observation, Time
 
 
@@ -27,12 +30,10 @@ class Driver:
 
     Attributes:
         action: the action to apply now, as a NumPy array.
-        controller_state: the controller's state after the last completed step.
         t: the index of the step that `action` is for.
     """
 
     action: Float[np.ndarray, " m"]
-    controller_state: PyTree
     t: int
 
     def __init__(
@@ -43,15 +44,21 @@ class Driver:
         controller_state: PyTree = None,
         t: int = 0,
     ):
-        self._late = observation is None
-        check_controller(controller, *(("late output",) if self._late else ("state", "output")))
-        self._controller = controller
-        self._observation_dim = controller.dims[0] if controller.dims else "p"
-        seen = None if self._late else self._read(observation)
+        offered = ("late output",) if observation is None else ("state", "output")
+        check_controller(controller, *offered)
+        size = controller.dims[0] if controller.dims else "p"
+        seen = None if observation is None else as_array(observation, "observation", (size,))
+        self._shape = (size,) if seen is None else seen.shape
+        self._limit, t = controller.steps, as_count(t, "t")
+        check_covers(t, {"controller": self._limit})
         self._dtype = float_dtype((controller, seen))
-        state = controller.init() if controller_state is None else controller_state
-        t = as_count(t, "t")
-        self._commit(t, seen, *_act(controller, state, seen, np.int32(t), self._dtype))
+        self._controller = Flat.of(cast(controller, self._dtype))
+        self._commit(t, *_first(controller, controller_state, seen, np.int32(t), self._dtype))
+
+    @property
+    def controller_state(self) -> PyTree:
+        """The controller's state after the last completed step."""
+        return _learned(self._turn)
 
     def step(self, observation: Any, *, applied: Any = None, cost: Any = None) -> np.ndarray:
         """Report what followed `action`, and return the next action.
@@ -61,48 +68,73 @@ class Driver:
             applied: the action that the plant really took, if it was not `action`.
             cost: the cost of the step just taken, if it has only now been revealed. A `Cost`
                 with new arrays is not compiled again; a new Python function is.
+
+        Raises:
+            InputError: a reading has the wrong shape or is not finite, or the controller's data
+                have run out.
+            DivergenceError: the next action is not finite.
         """
-        limit = self._controller.steps
-        if limit is not None and self.t >= limit:
-            raise InputError(f"The controller covers only {limit} steps, and has taken them.")
-        observation = self._read(observation)
-        action = self.action if applied is None else as_array(applied, "applied", self.action.shape)
-        seen, next_seen = (observation, None) if self._seen is None else (self._seen, observation)
-        step = seen, action, next_seen, None if cost is None else as_any_cost(cost)
-        result = _update_and_act(self._controller, self._acted, step, np.int32(self.t), self._dtype)
-        self._commit(self.t + 1, next_seen, *result)
+        if self._limit is not None and self.t >= self._limit:
+            raise InputError(f"The controller covers only {self._limit} steps, and has taken them.")
+        observation = read_array(observation, "observation", self._shape)
+        taken = (
+            self.action if applied is None else read_array(applied, "applied", self.action.shape)
+        )
+        report = np.concatenate([observation, taken], dtype=self._dtype)
+        revealed = None if cost is None else Flat.of(as_any_cost(cost))
+        self._commit(self.t + 1, *_next(self._controller, self._turn, report, revealed))
         return self.action
 
-    def _read(self, observation: Any) -> Observation:
-        return as_array(observation, "observation", (self._observation_dim,))
-
-    def _commit(self, t: int, seen: Array | None, state: PyTree, u: Action, acted: PyTree) -> None:
+    def _commit(self, t: int, u: Action, turn: Joined) -> None:
         action = np.array(u)
         if not np.isfinite(action).all():
             raise DivergenceError(
                 f"The controller's action at step {t} is not finite. If you chose a step size, "
                 "lower it or use GPC's default optimiser."
             )
-        self.t, self.action, self.controller_state = t, action, state
-        self._seen, self._acted = seen, acted
+        self.t, self.action, self._turn = t, action, turn
+
+
+class _Turn(NamedTuple):
+    """A step at which the controller has acted, and waits to hear what followed."""
+
+    t: Time
+    seen: Observation | None
+    action: Action
+    before: PyTree
+    acted: PyTree
+
+
+def _begin(
+    controller: Controller, state: PyTree, seen: Observation | None, t: Time, dtype: jnp.dtype
+) -> tuple[Action, Joined]:
+    u, acted = command(controller, state, seen, t, dtype, (controller.dims or (0, "m"))[1])
+    return u, Joined.of(_Turn(t, seen, u, state, acted))
 
 
 @compiled
-def _act(
+def _first(
     controller: Controller, state: PyTree, seen: Observation | None, t: Any, dtype: jnp.dtype
-) -> tuple[PyTree, Action, PyTree]:
+) -> tuple[Action, Joined]:
     controller, state, seen = cast((controller, state, seen), dtype)
-    return state, *controller.act(state, seen, t)
+    return _begin(controller, cast(starting_state(controller, state), dtype), seen, t, dtype)
 
 
-@compiled
-def _update_and_act(
-    controller: Controller,
-    acted: PyTree,
-    step: tuple[Observation, Any, Observation | None, Cost | None],
-    t: Time | Any,
-    dtype: jnp.dtype,
-) -> tuple[PyTree, Action, PyTree]:
-    controller, (seen, action, next_seen, cost) = cast((controller, step), dtype)
-    feedback = Feedback(t, seen, action, next_seen, cost, revealed=cost is not None)
-    return _act(controller, controller.update(acted, feedback), next_seen, t + 1, dtype)
+@jax.jit
+@precise
+def _next(flat: Flat, joined: Joined, report: Array, cost: Flat | None) -> tuple[Action, Joined]:
+    def turn() -> tuple[Action, Joined]:
+        controller, last = flat.tree(), joined.tree()
+        observation, applied = jnp.split(report, [len(report) - len(last.action)])
+        seen, next_seen = (observation, None) if last.seen is None else (last.seen, observation)
+        charged = None if cost is None else cast(cost.tree(), report.dtype)
+        feedback = Feedback(last.t, seen, applied, next_seen, charged, revealed=cost is not None)
+        state = controller.update(last.acted, feedback)
+        return _begin(controller, state, next_seen, last.t + 1, report.dtype)
+
+    return hot_loop(turn)
+
+
+@jax.jit
+def _learned(joined: Joined) -> PyTree:
+    return joined.tree().before

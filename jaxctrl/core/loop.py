@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jaxctrl.base.checks import layout, with_shape
-from jaxctrl.base.errors import InputError, explained
-from jaxctrl.core.controller import Controller, Feedback, check_controller
+from jaxctrl.base.errors import InputError
+from jaxctrl.core.controller import Controller, Feedback, check_controller, command
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar
 from jaxctrl.core.disturbance import Disturbance
 from jaxctrl.core.system import Action, Observation, State, System, Time, as_system
@@ -64,10 +64,8 @@ def advance(
         return disturbance.corrupt(loop.disturbance_state, system.observe(x, u, t), t)
 
     seen = None if late else sense(x, None, t)
-    commanded, acted = controller.act(loop.controller_state, seen, t)
-    with explained("The controller's action must be one array. A module's memory needs memory=."):
-        commanded = jnp.asarray(commanded, x.dtype)
-    u = system.actuate(with_shape(commanded, "The controller's action", (system.action_dim,)))
+    asked, acted = command(controller, loop.controller_state, seen, t, x.dtype, system.action_dim)
+    u = system.actuate(asked)
 
     w, disturbance_state = disturbance.step(loop.disturbance_state, jnp.zeros_like(x), x, u, t)
     w = with_shape(jnp.asarray(w, x.dtype), "The disturbance", x.shape)

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxctrl.base.kernels import rowwise
 from jaxctrl.base.tracing import when
 from jaxctrl.core.cost import Scalar
-from jaxctrl.linalg.dense import unpooled
+from jaxctrl.linalg.looped import reflect_into
 
 _BLOCK = 4  # steps between factorisations
 # The steps that the regression remembers, beyond the number of its regressors.
@@ -40,14 +41,10 @@ class Exogenous(NamedTuple):
         rate = _BLOCK / (_MEMORY + k)
 
         def absorb() -> tuple[Array, Scalar]:
-            factor = _triangle(jnp.vstack([(1 - rate) ** 0.5 * self.factor, rows]))
-            residuals = factor[k:, k:]
-            latest = jnp.sum(residuals @ metric * residuals) / _BLOCK
+            factor, residuals = reflect_into((1 - rate) ** 0.5 * self.factor, rows)
+            latest = rowwise(lambda row: row @ metric @ row, residuals).mean()
             weight = jnp.maximum(rate, _BLOCK / (steps + 1).astype(row.dtype))
-            return factor[:k], self.energy + weight * (latest - self.energy)
+            return factor, self.energy + weight * (latest - self.energy)
 
         factor, energy = when(due, absorb, (self.factor, self.energy))
         return Exogenous(factor, rows, energy)
-
-
-_triangle = unpooled(lambda matrix: jnp.linalg.qr(matrix, mode="r"))

@@ -1,70 +1,106 @@
 """The policies that minimise the summed models of past costs: over all steps, and recent ones."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxctrl.base.kernels import rowwise
 from jaxctrl.base.numerics import RunningSum, inverse_root, ratio
+from jaxctrl.base.tracing import when
 from jaxctrl.controllers.online.features import Features, Policy
 from jaxctrl.controllers.online.secants import Secants
-from jaxctrl.linalg.dense import diagonal, solve_definite
+from jaxctrl.linalg.dense import diagonal
+from jaxctrl.linalg.looped import gram, solve_definite
 
+# The steps that each leader remembers.
+MEMORIES = float("inf"), 150
+# A leader is solved for again once this share of any feature's energy is new to it.
+_STALE = 0.1
 # A feature whose square exceeds its usual one by this factor has changed its scale.
 _SURPRISE = 16
 
+Pair = Float[Array, "2 d"]
+
 
 class Block(NamedTuple):
-    """The steps since the last fit."""
+    """The steps that the leaders have not yet taken in.
+
+    `sums` are of the actions times the features, of the costs' gradients, and of the gradients of
+    the changes in the cost to go.
+    """
 
     features: Float[Array, "k d"]
     filtered: Float[Array, "k d"] | None  # the features as the loop passes them, if K is not LQR's
-    actions: Float[Array, "k m"]
-    gradients: Float[Array, "2 m d"]  # of the costs, and of the changes in the cost to go
+    sums: tuple[Policy, ...]
 
 
-class Leader(NamedTuple):
-    """Sums over earlier blocks, and the policy that they lead to."""
+class Leaders(NamedTuple):
+    """Sums over earlier blocks, and the policies that they lead to. Each leader has a row."""
 
     covariance: RunningSum  # flat, or XLA may transpose it at every step to suit LAPACK
-    anchor: RunningSum
-    gradients: RunningSum
-    energy: Features
-    power: Features  # a feature's square, averaged with itself as weight: silence leaves it be
-    policy: Policy
-    reach: Features  # the largest square of each feature that the policy is fit to multiply
+    sums: RunningSum
+    energy: Pair
+    power: Pair  # a feature's square, averaged with itself as weight: silence leaves it be
+    news: Pair  # the part of the energy that the policy has not been fitted to
+    policies: Float[Array, "2 m d"]
+    reach: Pair  # the largest square of each feature that the policy is fit to multiply
 
     @classmethod
-    def at_rest(cls, policy: Policy) -> "Leader":
-        shapes = (policy.shape[1] ** 2,), policy.shape, (2, *policy.shape)
-        sums = (RunningSum.zeros(shape, policy.dtype) for shape in shapes)
-        return cls(*sums, energy=policy[0], power=policy[0], policy=policy, reach=policy[0])
+    def at_rest(cls, policy: Policy) -> "Leaders":
+        (m, d), policies = policy.shape, jnp.stack([policy, policy])
+        sums = (RunningSum.zeros((2, size), policy.dtype) for size in (d * d, 3 * m * d))
+        zero = policies[:, 0]
+        return cls(*sums, energy=zero, power=zero, news=zero, policies=policies, reach=zero)
 
-    def refit(
-        self, block: Block, kept: float, inverse_curvature: Array, secants: Secants, prior: Array
-    ) -> "Leader":
-        """Add a block to the share of the sums that is `kept`. `prior` is a ridge in steps."""
+    def extended(self, block: Block) -> "Leaders":
+        """Add a block to the sums."""
         features = block.features if block.filtered is None else block.filtered
-        covariance = self.covariance.scaled(kept).add((features.T @ features).ravel())
-        anchor = self.anchor.scaled(kept).add(block.actions.T @ features)
-        gradients = self.gradients.scaled(kept).add(block.gradients)
+        shares = [[(1 - 1 / memory) ** len(features)] for memory in MEMORIES]
+        kept, squares = jnp.asarray(shares, features.dtype), block.features**2
+        added = squares.sum(axis=0)[None]
+        energy = kept * self.energy + added
+        # The squares' own weighted mean comes first, since a fourth power could overflow.
+        typical = jnp.sum(ratio(squares, added) * squares, axis=0)[None]
+        return self._replace(
+            covariance=self.covariance.scaled(kept).add(gram(features).reshape(1, -1)),
+            sums=self.sums.scaled(kept).add(jnp.stack(block.sums).reshape(1, -1)),
+            energy=energy,
+            power=self.power + ratio(added, energy) * (typical - self.power),
+            news=kept * self.news + added,
+        )
 
-        squares = block.features**2
-        energy = kept * self.energy + squares.sum(axis=0)
-        power = self.power + jnp.sum(ratio(squares, energy[None]) * (squares - self.power[None]), 0)
+    def refitted(self, inverse_curvature: Array, secants: Secants, priors: Pair) -> "Leaders":
+        """Solve for each policy that has gone stale. A prior is a ridge, in steps of data."""
+        (_, m, d), stiffness, safe = self.policies.shape, secants.stiffness, secants.safe_stiffness
 
-        unit = inverse_root(power)[None]
-        scaled = unit.T * covariance.total.reshape(unit.size, -1) * unit
-        rounding = len(power) * jnp.finfo(power.dtype).eps * diagonal(scaled)
-        gradient = gradients.total[0] + secants.stiffness * gradients.total[1]
-        target = (anchor.total - inverse_curvature @ gradient / secants.safe_stiffness) * unit
-        policy = solve_definite(scaled + jnp.diag(prior + rounding), target.T).T * unit
-        return Leader(covariance, anchor, gradients, energy, power, policy, _SURPRISE * power)
+        def solve(k: Array) -> Policy:
+            unit = inverse_root(self.power[k])[None]
+            scaled = unit.T * self.covariance.total[k].reshape(d, d) * unit
+            rounding = d * jnp.finfo(unit.dtype).eps * diagonal(scaled)
+            anchor, of_cost, to_go = self.sums.total[k].reshape(3, m, d)
+            step = rowwise(lambda row: row @ (of_cost + stiffness * to_go), inverse_curvature)
+            ridged = scaled + jnp.diag(priors[k] + rounding)
+            return solve_definite(ridged, (anchor - step / safe) * unit) * unit
 
-    def braced(self, upcoming: Features) -> "Leader":
+        def refit(leader: tuple[Any, ...]) -> Policy:
+            k, is_due, policy = leader
+            return when(is_due, lambda: solve(k), policy)
+
+        due = jnp.any(self.news > _STALE * self.energy, axis=1)
+        return self._replace(
+            news=jnp.where(due[:, None], 0, self.news),
+            policies=jax.lax.map(refit, (jnp.arange(2), due, self.policies)),
+            reach=jnp.where(due[:, None], _SURPRISE * self.power, self.reach),
+        )
+
+    def braced(self, upcoming: Features) -> "Leaders":
         """What was learned on a feature says little once it is far larger.
 
         This does at once what the ridge will do at the next fit.
         """
-        reach = jnp.maximum(self.reach, upcoming**2)
-        return self._replace(policy=self.policy * ratio(self.reach, reach)[None], reach=reach)
+        reach = jnp.maximum(self.reach, upcoming[None] ** 2)
+        return self._replace(
+            policies=self.policies * ratio(self.reach, reach)[:, None], reach=reach
+        )

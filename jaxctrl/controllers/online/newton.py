@@ -13,6 +13,7 @@ Stiffness, blend and trust come from secants of the cost, so none needs a second
 unit. docs/gpc.md gives the reasons.
 """
 
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -20,20 +21,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxctrl.base.numerics import ratio
-from jaxctrl.base.tracing import compiled, settled, when
+from jaxctrl.base.numerics import ratio, times
+from jaxctrl.base.tracing import compiled, revised, settled
 from jaxctrl.controllers.online.curvature import Curvature, loop_curvature
 from jaxctrl.controllers.online.design import Design
 from jaxctrl.controllers.online.features import History, Policy
-from jaxctrl.controllers.online.leaders import Block, Leader
+from jaxctrl.controllers.online.leaders import MEMORIES, Block, Leaders
 from jaxctrl.controllers.online.learner import IdealCost, Learner, Outcome
 from jaxctrl.controllers.online.secants import Secants, survey
 from jaxctrl.core.cost import Scalar
+from jaxctrl.core.system import State
 
 # A fit every d / 8 steps costs a multiple of d^2 a step.
 _FEATURES_PER_STEP = 8
-# The steps that the second leader remembers.
-_RECENT = 150
 # The secants of step s count (s / t)^this at step t, and also fade over so many steps.
 _SECANT_FADE, _SECANT_MEMORY = 1, 1000
 # The steps after which an offset that the cost does not ask for is half trusted.
@@ -44,11 +44,12 @@ _MISJUDGED = 4
 
 class NewtonState(NamedTuple):
     steps: Int[Array, ""]
+    policy: Policy
     block: Block
-    leaders: tuple[Leader, Leader]
+    leaders: Leaders
     stiffness: Scalar  # what the leaders assumed; zero until there is one
     secants: Secants
-    strayed: Float[Array, "2 n"]  # how far each leader's actions so far would have moved the state
+    strayed: tuple[State, ...]  # how far each leader's actions so far would have moved the state
     pulled: Bool[Array, ""]  # whether the cost has ever sloped at the origin
 
 
@@ -67,85 +68,84 @@ class NewtonLearner(Learner):
         return -(-len(self.ranks) // _FEATURES_PER_STEP)
 
     def init(self, policy: Policy) -> NewtonState:
-        (m, d), k, dtype = policy.shape, self._interval, policy.dtype
-        features = jnp.zeros((k, d), dtype)
+        features = jnp.zeros((self._interval, policy.shape[1]), policy.dtype)
         filtered = None if self.curvature.gain_error is None else features
-        block = Block(features, filtered, jnp.zeros((k, m), dtype), jnp.stack([policy, policy]))
-        leader, secants = Leader.at_rest(policy), Secants.zeros(dtype)
-        strayed = jnp.zeros((2, self.curvature.E.shape[-1]), dtype)
         return NewtonState(
-            jnp.int32(0), block, (leader, leader), policy[0, 0], secants, strayed, jnp.bool_(False)
+            steps=jnp.int32(0),
+            policy=policy,
+            block=Block(features, filtered, (policy,) * 3),
+            leaders=Leaders.at_rest(policy),
+            stiffness=policy[0, 0],
+            secants=Secants.zeros(policy.dtype),
+            strayed=(jnp.zeros(self.curvature.E.shape[-1], policy.dtype),) * 2,
+            pulled=jnp.bool_(False),
         )
 
     def policy(self, state: NewtonState) -> Policy:
-        lasting, recent = (leader.policy for leader in state.leaders)
-        return state.secants.trust * (lasting + state.secants.blend * (recent - lasting))
+        return state.policy
 
     def update(self, state: NewtonState, loss: IdealCost, outcome: Outcome) -> NewtonState:
-        features, curvature = loss.past.features, self.curvature.at(loss.t)
-        age = (state.steps + 1).astype(features.dtype)
-
-        proposed = jnp.stack([leader.policy @ features for leader in state.leaders])
-        # As in the ideal cost, an offset that the cost asks for is judged by its steady state.
-        offsets = jnp.stack([leader.policy[:, -1] for leader in state.leaders]) * (0 in self.ranks)
-        held = state.pulled * offsets @ loss.counterfactual.steady.T
-        strayed = state.strayed + held
-        trials = jnp.hstack([strayed, proposed - strayed @ loss.counterfactual.K.T])
+        curvature, age = self.curvature.at(loss.t), (state.steps + 1).astype(state.policy.dtype)
+        trials, held = zip(*(self._trial(state, loss, k) for k in range(2)), strict=True)
         gradients, measured, pulls = survey(
-            loss, outcome.recovered.w, self.policy(state), trials, state.secants, curvature
+            loss, outcome.recovered.w, state.policy, trials, state.secants, curvature
         )
         fade = 1 - _SECANT_FADE / (age + 20) - 1 / _SECANT_MEMORY
         secants = jax.tree.map(lambda old, new: fade * old + new, state.secants, measured)
+        pulled, row = state.pulled | pulls, state.steps % self._interval
 
-        filtered = None
-        if curvature.gain_error is not None:
-            filtered = features + loss.counterfactual.echo(loss.past, curvature.gain_error)
-        actions = self.policy(state) @ (features if filtered is None else filtered)
-        row = state.steps % self._interval
-        rows = jax.tree.map(
-            lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, row, 0),
-            state.block[:3],
-            (features, filtered, actions),
-        )
-        block = Block(*rows, gradients=jnp.where(row == 0, 0, state.block.gradients) + gradients)
-        pulled, due = state.pulled | pulls, row == self._interval - 1
+        def refit(old: tuple[Block, Leaders, Scalar]) -> tuple[Block, Leaders, Scalar]:
+            block, leaders, _ = old
+            priors = self._priors(age, secants.unexplained, pulled)
+            leaders = leaders.extended(block).refitted(curvature.inverse, secants, priors)
+            emptied = block._replace(sums=tuple(map(jnp.zeros_like, block.sums)))
+            return emptied, leaders, secants.safe_stiffness * leaders.policies[0].any()
 
-        def refit() -> tuple[tuple[Leader, ...], Scalar]:
-            leaders = self._refit(state.leaders, block, secants, age, pulled)
-            return leaders, secants.safe_stiffness * leaders[0].policy.any()
-
-        leaders, stiffness = when(due, refit, (state.leaders, state.stiffness))
+        old = _written(state, row, loss, gradients, curvature), state.leaders, state.stiffness
+        block, leaders, stiffness = revised(row == self._interval - 1, refit, old)
         # A leader that went far too far leaves secants that would drown those of the next.
         overshoot = jnp.maximum(ratio(stiffness, _MISJUDGED * state.stiffness), 1)
         secants = jax.tree.map(lambda total: total / overshoot**2, secants)
-        strayed = (trials @ curvature.dynamics.T - held) / overshoot
-        lasting, recent = (leader.braced(outcome.upcoming) for leader in leaders)
+        strayed = tuple(
+            (curvature.dynamics @ trial - steady) / overshoot
+            for trial, steady in zip(trials, held, strict=True)
+        )
+        leaders = leaders.braced(outcome.upcoming)
+        lasting, recent = leaders.policies
+        policy = secants.trust * (lasting + secants.blend * (recent - lasting))
         return NewtonState(
-            state.steps + 1, block, (lasting, recent), stiffness, secants, strayed, pulled
+            state.steps + 1, policy, block, leaders, stiffness, secants, strayed, pulled
         )
 
-    def _refit(
-        self,
-        leaders: tuple[Leader, ...],
-        block: Block,
-        secants: Secants,
-        age: Scalar,
-        pulled: Array,
-    ) -> tuple[Leader, ...]:
-        def refit(leader: Leader, memory: float) -> Leader:
-            kept = (1 - 1 / memory) ** self._interval
-            prior = self._prior(jnp.minimum(age, memory), secants.unexplained, pulled)
-            return leader.refit(block, kept, self.curvature.inverse, secants, prior)
+    def _trial(self, state: NewtonState, loss: IdealCost, k: int) -> tuple[Array, State]:
+        """How far leader k's own actions would have moved the point, and its offset the state."""
+        policy, form = state.leaders.policies[k], loss.counterfactual
+        # As in the ideal cost, an offset that the cost asks for is judged by its steady state.
+        held = state.pulled * times(form.steady, policy[:, -1] * (0 in self.ranks))
+        strayed = state.strayed[k] + held
+        return jnp.concatenate([strayed, policy @ loss.past.features - form.K @ strayed]), held
 
-        return tuple(map(refit, leaders, (float("inf"), _RECENT)))
-
-    def _prior(self, steps: Scalar, unexplained: Scalar, pulled: Array) -> Float[Array, " d"]:
-        """The ridge, in steps of data. It grows with the noise, and with the lag up to a point."""
-        ranks = jnp.asarray(self.ranks, steps.dtype)
+    def _priors(self, age: Scalar, unexplained: Scalar, pulled: Array) -> Float[Array, "2 d"]:
+        """The ridges, in steps of data. They grow with the noise, and with the lag up to a point."""
+        ranks = jnp.asarray([self.ranks], age.dtype)
+        steps = jnp.minimum(age, jnp.asarray(MEMORIES, age.dtype))[:, None]
         # If the cost is least at the origin, an offset can only fit the disturbance's mean, which
         # takes long to show.
         on_offset = jnp.where(pulled, 1, _OFFSET_PATIENCE**2 / steps)
         return jnp.where(ranks > 0, unexplained * jnp.minimum(ranks, 10) ** 3 / 8, on_offset)
+
+
+def _written(
+    state: NewtonState, row: Array, loss: IdealCost, gradients: tuple, curvature: Curvature
+) -> Block:
+    """The block with this step in it."""
+    features = passed = loss.past.features
+    if curvature.gain_error is not None:
+        passed = features + loss.counterfactual.echo(loss.past, curvature.gain_error)
+    write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=row, axis=0)
+    block, terms = state.block, (jnp.outer(state.policy @ passed, passed), *gradients)
+    filtered = None if block.filtered is None else write(block.filtered, passed)
+    return Block(write(block.features, features), filtered, tuple(map(jnp.add, block.sums, terms)))
 
 
 @settled

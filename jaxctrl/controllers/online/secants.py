@@ -1,11 +1,13 @@
 """Measure a convex cost along the lines between candidate policies, from its slopes alone."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxctrl.base.kernels import rowwise
 from jaxctrl.base.numerics import inverse_root, ratio
 from jaxctrl.controllers.online.curvature import Curvature
 from jaxctrl.controllers.online.features import Policy
@@ -89,10 +91,10 @@ def survey(
     loss: IdealCost,
     w: State,
     policy: Policy,
-    trials: Float[Array, "2 n+m"],
+    trials: tuple[Float[Array, " n+m"], ...],
     known: Secants,
     curvature: Curvature,
-) -> tuple[Float[Array, "2 m d"], Secants, Bool[Array, ""]]:
+) -> tuple[tuple[Policy, ...], Secants, Bool[Array, ""]]:
     """Measure one step. `trials` is how far each leader's own actions would have moved the point.
 
     Returns the gradients at `policy` of the cost and of half the change in the cost to go, the
@@ -104,7 +106,9 @@ def survey(
     apart = trials[1] - trials[0]
     change = trials[0] + blend * apart
     line = [natural + multiple * change for multiple in (0, trust, 1 - _NEAR, 1, 1 + _NEAR)]
-    slopes, at_origin = _slopes(loss, jnp.stack([ideal, *line, *(natural[None] + trials)]))
+    slopes, at_origin = _slopes(
+        loss, jnp.stack([ideal, *line, *(natural + trial for trial in trials)])
+    )
     at_ideal, at_natural, played, before, at_candidate, beyond, at_lasting, at_recent = slopes
     kick = curvature.E @ w
 
@@ -131,7 +135,7 @@ def survey(
         played_size=line[1] @ weights @ line[1],
         natural_size=natural @ weights @ natural,
     )
-    (gradients,) = jax.vmap(pull_back)(jnp.stack([at_ideal, curvature.G @ ideal + kick]))
+    gradients = *pull_back(at_ideal), *pull_back(curvature.G @ ideal + kick)
     return gradients, secants, jnp.any(at_origin != 0)
 
 
@@ -141,11 +145,15 @@ def _slopes(loss: IdealCost, points: Float[Array, "k n+m"]) -> tuple[Array, Arra
     A run rests exactly at the origin until it is disturbed, and `abs` claims a slope of one there.
     So the origin's slope is the least between those just to either side.
     """
+
+    def each(function: Callable[[Point], Point], rows: Array) -> Array:
+        return rowwise(lambda row: jnp.hstack(function(_split(loss, row))), rows)
+
     charged, pull_back = jax.vjp(
-        lambda points: jnp.hstack(jax.vmap(loss.charged)(_split(loss, points))), points
+        lambda x: x if loss.sensor is None else each(loss.charged, x), points
     )
     aside = beside(jnp.zeros_like(charged[0]))[None]
-    slopes = jnp.hstack(jax.vmap(loss.slope)(_split(loss, jnp.vstack([charged, aside, -aside]))))
+    slopes = each(loss.slope, jnp.vstack([charged, aside, -aside]))
     least = least_slope(slopes[-2:])
     # A slope that is already zero is kept, and its derivative with it.
     resting = jnp.all(charged == 0, axis=1, keepdims=True) & (slopes[:-2] != 0)
