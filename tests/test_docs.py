@@ -133,7 +133,7 @@ def test_the_readme_lists_every_page_and_notebook():
 
 def test_the_reference_is_up_to_date():
     is_current = reference.page() == read(reference.PAGE)  # pytest is slow to show the difference
-    assert is_current, "docs/reference.md is stale. Run `python -m tools.reference`."
+    assert is_current, f"docs/reference.md is stale: {reference.RERUN}"
 
 
 @pytest.mark.parametrize("page", ["choosing.md", "results.md"])

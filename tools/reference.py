@@ -17,10 +17,12 @@ from typing import Any
 import jaxctrl
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
+RERUN = "run `python -m tools.reference`."
 HEAD = """# Reference
 
 Every public name, after `import jaxctrl as jc`. A method that a class takes from its protocol is
-listed once, with the protocol. `python -m tools.reference` writes this page from the docstrings."""
+listed once, with the protocol. Examples also use `np`, `jax` and `jnp`.
+`python -m tools.reference` writes this page from the docstrings."""
 
 # A name belongs to the topic with the longest prefix of the module that defines it.
 TOPICS = {
@@ -70,7 +72,7 @@ def topic(value: Any) -> str:
         if f"{value.__module__}.".startswith(f"jaxctrl.{prefix}.")
     }
     if not found:
-        raise LookupError(f"{NAMES[value]} has no topic. Add its module to TOPICS in {__file__}.")
+        raise LookupError(f"{NAMES[value]} has no topic. Add its module to TOPICS, then {RERUN}")
     return found[max(found, key=len)]
 
 
@@ -174,7 +176,7 @@ def _link(value: Any) -> str:
 def _entry(value: Any) -> Iterator[str]:
     name, node = NAMES[value], definition(value)
     if not docstring(node):
-        raise LookupError(f"{name} is public, and has no docstring.")
+        raise LookupError(f"{name} is public, and has no docstring. Write one, then {RERUN}")
     yield f"### jc.{name}"
     if isinstance(node, ast.FunctionDef):
         yield _shown(_signature(node.name, node))
