@@ -2,19 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from jaxctrl.base.checks import as_count
-from jaxctrl.base.errors import InputError, StabilityError, checked, is_traced
-from jaxctrl.base.numerics import inverse_root
-from jaxctrl.base.tracing import compiled, settled
+from jaxctrl.base.errors import InputError, is_traced
+from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.core.cost import Scalar
-from jaxctrl.linalg.lyapunov import impulse_response, lyapunov
+from jaxctrl.linalg.accuracy import Error, accurate
+from jaxctrl.linalg.energy import norm, observed_response, response_norm
+from jaxctrl.linalg.lyapunov import explain_divergence
 from jaxctrl.models.bilinear_system import BilinearSystem
 from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
-
-# A Gramian gives a small distance to half the digits, so the first terms are summed directly.
-_HEAD = 1024
 
 
 @settled
@@ -31,6 +28,7 @@ def system_distance(
 
     Raises:
         StabilityError: the sum does not converge. NaN under a transformation.
+        PrecisionError: a pole is too near the unit circle for this dtype.
     """
     if isinstance(first, BilinearSystem) != isinstance(second, BilinearSystem):
         raise InputError("One plant is bilinear and the other is not, so they cannot be compared.")
@@ -42,16 +40,22 @@ def system_distance(
         raise InputError(f"The plants have {a.D.shape} and {b.D.shape} (outputs, inputs).")
     if not is_traced((a.dt, b.dt)) and a.dt and b.dt and abs(a.dt / b.dt - 1) > 0.01:
         raise InputError(f"The plants have the sample times {a.dt:g} and {b.dt:g}.")
-    distance = _distance(a, b, None if steps is None else as_count(steps, "steps", least=1))
-    error = StabilityError("A plant is unstable, so the distance is not finite. Pass a few steps.")
-    return checked(distance, jnp.isfinite(distance), error)
+
+    def explain() -> str:
+        if steps is not None:
+            return "A plant's response overflowed, so the distance is not finite. Pass fewer steps."
+        return f"{explain_divergence(jax.scipy.linalg.block_diag(a.A, b.A))} Or pass a few steps."
+
+    steps = None if steps is None else as_count(steps, "steps", least=1)
+    return accurate(*_distance(a, b, steps), explain)
 
 
 @compiled
-def _distance(a: LinearSystem, b: LinearSystem, steps: int | None) -> Scalar:
-    A, C = jax.scipy.linalg.block_diag(a.A, b.A), jnp.hstack([a.C, -b.C])
-    states: Array = impulse_response(A, jnp.vstack([a.B, b.B]).astype(A.dtype), steps or _HEAD)
-    energy = jnp.sum((a.D - b.D) ** 2) + jnp.sum(jnp.einsum("pn,tnm->tpm", C, states[:-1]) ** 2)
+def _distance(a: LinearSystem, b: LinearSystem, steps: int | None) -> tuple[Scalar, Error]:
+    a, b = cast((a, b), float_dtype((a, b)))
+    A = jax.scipy.linalg.block_diag(a.A, b.A)
+    B, C, D = jnp.vstack([a.B, b.B]), jnp.hstack([a.C, -b.C]), a.D - b.D
     if steps is None:
-        energy += jnp.maximum(jnp.sum(lyapunov(A, C.T @ C) @ states[-1] * states[-1]), 0)
-    return energy * inverse_root(energy)
+        return response_norm(A, B, C, D)
+    distance = norm(jnp.append(D, observed_response(A, B, C, steps - 1)[1]))
+    return distance, jax.lax.stop_gradient(0 * distance)

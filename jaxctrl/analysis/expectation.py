@@ -21,7 +21,7 @@ from jaxctrl.core.loop import LoopState, advance, check_fit, terminal_cost
 from jaxctrl.core.system import Action, Observation, State, Time
 from jaxctrl.linalg.accuracy import Error, accurate
 from jaxctrl.linalg.dense import Square, solve
-from jaxctrl.linalg.lyapunov import lyapunov_with_error
+from jaxctrl.linalg.lyapunov import checked_lyapunov
 from jaxctrl.models.linear_system import LinearSystem, as_linear_system
 from jaxctrl.models.noise import GaussianNoise, as_noise
 
@@ -188,6 +188,6 @@ def _long_run(loop: _Loop) -> tuple[Scalar, Error]:
     held = jnp.all((identity == F) & (added == 0), axis=1) & (drift == 0)
     held &= jnp.arange(len(F)) >= loop.system.state_dim
     F = _without_rows(F, held)
-    covariance, error = lyapunov_with_error(F.T, added)
+    covariance, error, _ = checked_lyapunov(F.T, added)
     mean = rebuild(point + solve(identity - F, drift[:, None])[:, 0])
     return loop.step(_Moments(mean, covariance), t)[3], error

@@ -1,79 +1,82 @@
 """Frequency responses and system norms."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Complex, Float
+import numpy as np
+from jaxtyping import Array, Bool, Complex, Float
 
-from jaxctrl.analysis.structure import controllability_gramian
-from jaxctrl.base.checks import as_array
+from jaxctrl.base.checks import read_array
 from jaxctrl.base.errors import InputError, StabilityError, checked, is_violated
-from jaxctrl.base.numerics import inverse_root
+from jaxctrl.base.numerics import ratio
 from jaxctrl.base.tracing import compiled, precise, settled
 from jaxctrl.core.cost import Scalar
+from jaxctrl.linalg.accuracy import accurate
 from jaxctrl.linalg.balance import balanced_units
-from jaxctrl.linalg.dense import inverse, solve
+from jaxctrl.linalg.dense import eigenvalues, inverse, product, singular_values, solve
+from jaxctrl.linalg.energy import response_norm
+from jaxctrl.linalg.implicit import as_root
+from jaxctrl.linalg.lyapunov import explain_divergence
+from jaxctrl.linalg.resolvent import resolvent, resolvent_at
 from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 
+# `A - I`, B, C and D. Taking the identity out keeps the digits of a finely sampled plant.
 Matrices = tuple[Array, Array, Array, Array]
 
-# Responses are found in batches of about this many matrix entries.
-_BATCH_ENTRIES = 2**16
-_MOST_LEVELS = 30
+_MOST_LEVELS, _MOST_PARABOLAS, _RINGING = 30, 12, 4
 _UNSTABLE = "The plant has a pole on or outside the unit circle, so its norm is infinite."
 
 
 @settled
 def frequency_response(system: LinearSystem, frequencies: Any) -> Complex[Array, "*k p m"]:
-    """`C (z I - A)^-1 B + D` at `z = exp(i frequency dt)`, for one frequency or a list of them.
+    """`C (z I - A)^-1 B + D` at `z = exp(i frequency dt)`.
 
-    Frequencies are in radians per unit of time, as in python-control; a step, if there is no `dt`.
+    Args:
+        system: a plant with constant matrices.
+        frequencies: one, or a list of k. They are in radians per unit of time, as in
+            python-control, or per step if the plant has no `dt`.
 
     Raises:
         InputError: a frequency falls on a pole. That response is not finite under a transformation.
     """
-    frequencies = as_array(frequencies, "frequencies", (), ("k",))
-    response = _responses(as_time_invariant(system), frequencies)
-    if is_violated(finite := jnp.isfinite(response).all(axis=(-2, -1))):
-        raise InputError(f"The response is infinite at {frequencies[~finite]}: a pole lies there.")
+    frequencies = read_array(frequencies, "frequencies", (), ("k",))
+    response, finite = _responses(as_time_invariant(system), frequencies)
+    if is_violated(finite):
+        on_poles = np.asarray(frequencies)[~np.asarray(finite)]
+        raise InputError(f"The response is infinite at frequencies {on_poles}: a pole lies there.")
     return response
 
 
 @compiled
-def _responses(system: LinearSystem, frequencies: Array) -> Array:
-    matrices = _balanced(system)
-    angles = (frequencies * (1 if system.dt is None else system.dt)).astype(system.A.dtype)
-    batch = max(1, _BATCH_ENTRIES // system.A.size)
-    responses = jax.lax.map(lambda x: _response(matrices, x), angles.ravel(), batch_size=batch)
-    return responses.reshape(*angles.shape, *system.D.shape)
+def _responses(system: LinearSystem, frequencies: Array) -> tuple[Array, Bool[Array, "*k"]]:
+    A, B, C, D = _balanced(system)
+    angles = (frequencies * (1 if system.dt is None else system.dt)).astype(A.dtype)
+    responses = resolvent(A, B, C, jnp.expm1(1j * angles.ravel())) + D[None]
+    responses = responses.reshape(*angles.shape, *D.shape)
+    return responses, jnp.isfinite(responses).all(axis=(-2, -1))
 
 
 def _balanced(system: LinearSystem) -> Matrices:
     A, B, C = system.A, system.B, system.C
     units = balanced_units(A, jnp.sum(B**2, axis=1), jnp.sum(C**2, axis=0))[None]
-    return A * units / units.T, B / units.T, C * units, system.D
-
-
-def _response(matrices: Matrices, angle: Scalar) -> Complex[Array, "p m"]:
-    A, B, C, D = matrices
-    identity = jnp.eye(len(A), dtype=A.dtype)
-    # Taking the identity out first keeps the digits of a finely sampled plant.
-    shifted = jnp.expm1(1j * angle) * identity - (A - identity)
-    return C @ jnp.linalg.solve(shifted, B.astype(shifted.dtype)) + D
+    return A * units / units.T - jnp.eye(len(A), dtype=A.dtype), B / units.T, C * units, system.D
 
 
 @settled
-@precise
 def h2_norm(system: LinearSystem) -> Scalar:
     """The root of the impulse response's energy: the output's deviation under unit white noise.
 
     Raises:
         StabilityError: the plant is not stable. NaN under a transformation.
+        PrecisionError: a pole is too near the unit circle for this dtype.
     """
-    gramian = controllability_gramian(system)
-    energy = jnp.sum(system.C @ gramian * system.C) + jnp.sum(system.D**2)
-    return energy * inverse_root(energy)
+    system = as_time_invariant(system)
+    found = _response_norm(system.A, system.B, system.C, system.D)
+    return accurate(*found, lambda: explain_divergence(system.A))
+
+
+_response_norm = compiled(response_norm)
 
 
 @settled
@@ -90,80 +93,110 @@ def hinf_norm(system: LinearSystem) -> Scalar:
     return checked(*_stable_peak(system), StabilityError(_UNSTABLE))
 
 
+class _Point(NamedTuple):
+    gain: Scalar
+    angle: Scalar
+    width: Scalar  # a guess at that of the peak that it is on
+
+
 @compiled
-def _stable_peak(system: LinearSystem) -> tuple[Scalar, Array]:
-    matrices = _balanced(system)
-    radius = jnp.abs(jnp.linalg.eigvals(jax.lax.stop_gradient(matrices[0]))).max()
-    return _peak(matrices), radius < 1 - 8 * jnp.finfo(radius.dtype).eps
+def _stable_peak(system: LinearSystem) -> tuple[Scalar, Bool[Array, ""]]:
+    fixed = jax.lax.stop_gradient(matrices := _balanced(system))
+    poles = eigenvalues(fixed[0]) + 1
+    stable = jnp.abs(poles).max() < 1 - 8 * jnp.finfo(system.A.dtype).eps
+    return _peak(matrices, _summit(fixed, poles)), stable
 
 
 def _gain(matrices: Matrices, angle: Scalar) -> Scalar:
-    return jnp.linalg.svdvals(_response(matrices, angle))[0]
+    A, B, C, D = matrices
+    response = resolvent_at(A, B, C, jnp.expm1(1j * angle)) + D
+    return jnp.abs(response[0, 0]) if D.size == 1 else singular_values(response)[0]
 
 
 @jax.custom_jvp
-def _peak(matrices: Matrices) -> Scalar:
-    return _gain(matrices, _peak_angle(matrices))
+def _peak(matrices: Matrices, summit: _Point) -> Scalar:
+    return summit.gain
 
 
 @_peak.defjvp
 @precise
-def _(primals: tuple[Matrices], tangents: tuple[Matrices]) -> tuple[Scalar, Scalar]:
+def _(primals: tuple[Matrices, _Point], tangents: tuple[Matrices, _Point]) -> tuple[Scalar, Scalar]:
     # The peak's own movement matters only to higher derivatives.
-    slope = jax.grad(_gain, 1)
-    found = _peak_angle(jax.lax.stop_gradient(*primals))
-    angle = jax.lax.custom_root(
-        lambda angle: slope(*primals, angle),
-        found,
-        lambda _, x: x,
-        lambda f, y: y / f(jnp.ones_like(y)),
-    )
-    return jax.jvp(lambda matrices: _gain(matrices, angle), primals, tangents)
+    matrices, summit = primals
+    angle = as_root(lambda angle: jax.grad(_gain, 1)(matrices, angle), summit.angle)
+    return jax.jvp(lambda matrices: _gain(matrices, angle), (matrices,), tangents[:1])
 
 
-def _peak_angle(matrices: Matrices) -> Scalar:
-    """Find where the gain crosses the best so far, and look between those crossings for better."""
-    A = matrices[0]
-    eps = jnp.finfo(A.dtype).eps
+def _summit(matrices: Matrices, poles: Complex[Array, " n"]) -> _Point:
+    """Climb a peak, find where the gain crosses its height, and look between there for higher."""
+    dtype = matrices[0].dtype
+    ends, margin = jnp.array([0, jnp.pi], dtype), jnp.finfo(dtype).eps ** 0.75
 
-    def best_of(angles: Array, count: Any, best: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
-        def consider(k: Array, best: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
-            gain = _gain(matrices, angles[k])
-            return jnp.maximum(gain, best[0]), jnp.where(gain > best[0], angles[k], best[1])
+    def best_of(angles: Array, widths: Array, count: Any, best: _Point) -> _Point:
+        def consider(k: Array, best: _Point) -> _Point:
+            point = _Point(_gain(matrices, angles[k]), angles[k], widths[k])
+            return jax.tree.map(lambda a, b: jnp.where(point.gain <= best.gain, b, a), point, best)
 
         return jax.lax.fori_loop(0, count, consider, best)
 
-    def climb(carry: tuple) -> tuple:
-        rounds, _, best = carry
-        level = best[0] * (1 + eps**0.75)
+    def search(carry: tuple[Any, Scalar, _Point]) -> tuple[Any, Scalar, _Point]:
+        best = _climb(matrices, carry[2], margin)
+        level = best.gain * (1 + margin)
         crossings = jnp.sort(jnp.append(_crossings(matrices, level), ends))
-        between = (crossings[1:] + crossings[:-1]) / 2
-        return rounds + 1, level, best_of(between, jnp.isfinite(between).sum(), best)
+        between, widths = (crossings[1:] + crossings[:-1]) / 2, jnp.diff(crossings) / 4
+        return carry[0] + 1, level, best_of(between, widths, jnp.isfinite(between).sum(), best)
 
-    # Start from the ends, a spread of angles, and the poles that ring longest.
-    poles, ends = jnp.linalg.eigvals(A), jnp.array([0, jnp.pi], A.dtype)
-    ringing = jnp.abs(jnp.angle(poles))[jnp.argsort(-jnp.abs(poles))[:8]]
-    first, zero = (
-        jnp.concatenate([ends, jnp.geomspace(0.01, 2, 4, dtype=A.dtype), ringing]),
-        ends[0],
+    def unfinished(carry: tuple[Any, Scalar, _Point]) -> Bool[Array, ""]:
+        return (carry[0] < _MOST_LEVELS) & (carry[2].gain > carry[1])
+
+    # Start from the poles that ring longest, the ends, and two angles where a zero is unlikely.
+    ringing = poles[jnp.argsort(jnp.where(poles.imag < 0, 0, -jnp.abs(poles)))[:_RINGING]]
+    angles = jnp.concatenate([jnp.abs(jnp.angle(ringing)), ends, jnp.array([0.07, 1.9], dtype)])
+    widths = jnp.pad((1 - jnp.abs(ringing)) / 2, (0, 4), constant_values=0.05)
+    first = best_of(angles, widths, len(angles), _Point(ends[0], ends[0], ends[0]))
+    return jax.lax.while_loop(unfinished, search, (0, ends[0], first))[2]
+
+
+def _climb(matrices: Matrices, start: _Point, margin: Any) -> _Point:
+    """Fit parabolas to `1 / gain^2`, which is one near a resonance. It saves costly crossings."""
+
+    def step(carry: tuple) -> tuple:
+        count, angles, gains, trial, _ = carry
+        gain = _gain(matrices, trial)
+        replaced = (jnp.arange(3) == jnp.argmin(gains)) & (gain > gains)
+        angles, gains = jnp.where(replaced, trial, angles), jnp.where(replaced, gain, gains)
+        slopes = jnp.diff((start.gain / gains) ** 2) / jnp.diff(angles)
+        curvature = (slopes[1] - slopes[0]) / (angles[2] - angles[0])
+        vertex = (angles[0] + angles[1] - ratio(slopes[0], curvature)) / 2
+        promise = curvature * (vertex - angles[jnp.argmax(gains)]) ** 2
+        trial = jnp.where(count == 0, start.angle + start.width, vertex)
+        return (
+            count + 1,
+            angles,
+            gains,
+            trial,
+            (count == 0) | replaced.any() & (promise > margin / 8),
+        )
+
+    gains = jnp.pad(start.gain[None], (0, 2))
+    first = 0, jnp.full(3, start.angle), gains, start.angle - start.width, jnp.bool_(True)
+    _, angles, gains, *_ = jax.lax.while_loop(
+        lambda carry: (carry[0] < _MOST_PARABOLAS) & carry[-1], step, first
     )
-    start = 0, zero, best_of(first, len(first), (zero, zero))
-    return jax.lax.while_loop(lambda c: (c[0] < _MOST_LEVELS) & (c[2][0] > c[1]), climb, start)[2][
-        1
-    ]
+    return _Point(gains.max(), angles[jnp.argmax(gains)], start.width)
 
 
 def _crossings(matrices: Matrices, level: Scalar) -> Float[Array, " 2*n"]:
     """The angles at which a singular value may equal `level`, padded with infinity."""
     A, B, C, D = matrices
-    identity = jnp.eye(len(A), dtype=A.dtype)
     # The bilinear map takes the unit circle to the imaginary axis, where a Hamiltonian has them.
-    resolvent = inverse(A + identity)
-    A, D = resolvent @ (A - identity), (D - C @ resolvent @ B) / level
-    B, C = (2 / level) ** 0.5 * resolvent @ B, (2 / level) ** 0.5 * C @ resolvent
-    gain = solve(jnp.eye(B.shape[1], dtype=A.dtype) - D.T @ D, jnp.hstack([D.T @ C, B.T]))
-    free = jnp.block([[A, 0 * A], [-C.T @ C, -A.T]])
-    values = jnp.linalg.eigvals(free + jnp.vstack([B, -C.T @ D]) @ gain)
+    mapped = inverse(A + 2 * jnp.eye(len(A), dtype=A.dtype))
+    A, D = product(mapped, A), (D - product(C, mapped, B)) / level
+    B, C = (2 / level) ** 0.5 * product(mapped, B), (2 / level) ** 0.5 * product(C, mapped)
+    slack = jnp.eye(B.shape[1], dtype=A.dtype) - product(D.T, D)
+    gain = solve(slack, jnp.hstack([product(D.T, C), B.T]))
+    free = jnp.block([[A, 0 * A], [-product(C.T, C), -A.T]])
+    values = eigenvalues(free + product(jnp.vstack([B, -product(C.T, D)]), gain))
     # A false crossing costs only time, so the test is generous.
     near = jnp.abs(values.real) <= jnp.finfo(A.dtype).eps ** 0.25 * values.imag
     return jnp.where(near, 2 * jnp.arctan(values.imag), jnp.inf)

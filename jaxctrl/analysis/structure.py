@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Complex, Float
 
 from jaxctrl.base.checks import as_count
@@ -12,8 +13,9 @@ from jaxctrl.base.numerics import inverse_root, symmetric
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.linalg.accuracy import Error, accurate
 from jaxctrl.linalg.balance import balanced_units
-from jaxctrl.linalg.dense import Square
-from jaxctrl.linalg.lyapunov import explain_divergence, impulse_response, lyapunov_with_error
+from jaxctrl.linalg.dense import Square, eigenvalues, product
+from jaxctrl.linalg.energy import observed_response
+from jaxctrl.linalg.lyapunov import checked_lyapunov, explain_divergence, impulse_response
 from jaxctrl.models.bilinear_system import BilinearSystem
 from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 
@@ -27,34 +29,41 @@ def poles(system: LinearSystem) -> Complex[Array, " n"]:
 
 @compiled
 def _poles(A: Square) -> Complex[Array, " n"]:
-    values = jnp.linalg.eigvals(A)
+    values = eigenvalues(A)
     return values[jnp.argsort(-jnp.abs(values))]
 
 
-def markov_parameters(system: LinearSystem, count: int) -> Float[Array, "count p m"]:
-    """The impulse response `D, C B, C A B, ...`."""
-    return _markov_parameters(as_time_invariant(system), as_count(count, "count"))
+def markov_parameters(system: LinearSystem, steps: int) -> Float[Array, "steps p m"]:
+    """The first `steps` terms of the impulse response `D, C B, C A B, ...`."""
+    return _markov_parameters(as_time_invariant(system), as_count(steps, "steps"))
 
 
 @compiled
-def _markov_parameters(system: LinearSystem, count: int) -> Float[Array, "count p m"]:
-    responses = jnp.einsum("pn,tnm->tpm", system.C, impulse_response(system.A, system.B, count))
-    return jnp.concatenate([system.D[None], responses])[:count]
+def _markov_parameters(system: LinearSystem, steps: int) -> Float[Array, "steps p m"]:
+    _, responses = observed_response(system.A, system.B, system.C, steps)
+    return jnp.concatenate([system.D[None], responses])[:steps]
 
 
 def controllability_matrix(system: LinearSystem) -> Float[Array, "n n*m"]:
     """`[B, A B, ..., A^(n-1) B]`. Its rank is lost to rounding early: use `is_controllable`."""
-    return _krylov(as_time_invariant(system).A, system.B)
+    return _krylov(as_time_invariant(system), dual=False)
 
 
 def observability_matrix(system: LinearSystem) -> Float[Array, "n*p n"]:
     """`C, C A, ..., C A^(n-1)`, stacked. For its rank, use `is_observable`."""
-    return _krylov(as_time_invariant(system).A.T, system.C.T).T
+    return _krylov(as_time_invariant(system), dual=True)
 
 
 @compiled
-def _krylov(A: Square, B: Array) -> Array:
-    return impulse_response(A, B, len(A)).swapaxes(0, 1).reshape(len(A), -1)
+def _krylov(system: LinearSystem, dual: bool) -> Array:
+    A, B = _pair(system, dual)
+    matrix = impulse_response(A, B, len(A)).swapaxes(0, 1).reshape(len(A), -1)
+    return matrix.T if dual else matrix
+
+
+def _pair(system: LinearSystem, dual: bool) -> tuple[Square, Array]:
+    """What the outputs show is what the inputs of the dual reach."""
+    return (system.A.T, system.C.T) if dual else (system.A, system.B)
 
 
 @settled
@@ -64,7 +73,7 @@ def controllability_gramian(system: LinearSystem, *, steps: int | None = None) -
     Raises:
         StabilityError: the sum is endless and A is not stable. NaN under a transformation.
     """
-    return _gramian(as_time_invariant(system).A, system.B, steps)
+    return _gramian(as_time_invariant(system), steps, dual=False)
 
 
 @settled
@@ -79,7 +88,7 @@ def observability_gramian(
         return _sum_along(system.A, system.along(inputs).C)
     if inputs is not None or isinstance(system, BilinearSystem):
         raise InputError("Pass inputs for a BilinearSystem, and steps for a LinearSystem.")
-    return _gramian(as_time_invariant(system).A.T, system.C.T, steps)
+    return _gramian(as_time_invariant(system), steps, dual=True)
 
 
 @compiled
@@ -92,38 +101,45 @@ def _sum_along(A: Square, sensors: Float[Array, "T p n"]) -> Square:
     )
 
 
-def _gramian(A: Square, B: Array, steps: Any) -> Square:
+def _gramian(system: LinearSystem, steps: Any, dual: bool) -> Square:
+    def explain() -> str:
+        if steps is None:
+            return explain_divergence(system.A)
+        return "The Gramian overflowed, since A is not stable. Pass fewer steps."
+
     steps = None if steps is None else as_count(steps, "steps")
-    return accurate(*_sum_squares(A, B, steps), lambda: explain_divergence(A))
+    return accurate(*_sum_squares(system, steps, dual), explain)
 
 
 @compiled
-def _sum_squares(A: Square, B: Array, steps: int | None) -> tuple[Square, Error]:
+def _sum_squares(system: LinearSystem, steps: int | None, dual: bool) -> tuple[Square, Error]:
+    A, B = _pair(system, dual)
+    first = product(B, B.T)
     if steps is None:
-        total, error = lyapunov_with_error(A.T, B @ B.T)
+        total, error, _ = checked_lyapunov(A.T, first)
         return symmetric(total), error
-    total = jax.lax.fori_loop(0, steps, lambda _, W: A @ W @ A.T + B @ B.T, jnp.zeros_like(A))
+    total = jax.lax.fori_loop(0, steps, lambda _, W: product(A, W, A.T) + first, jnp.zeros_like(A))
     return symmetric(total), jax.lax.stop_gradient(0 * total.sum())
 
 
 def is_controllable(system: LinearSystem) -> Bool[Array, ""]:
     """Whether the inputs reach every direction of the state, by more than rounding could."""
-    return _spans(as_time_invariant(system).A, system.B)
+    return _spans(as_time_invariant(system), dual=False)
 
 
 def is_observable(system: LinearSystem) -> Bool[Array, ""]:
     """Whether the outputs show every direction of the state, by more than rounding could."""
-    return _spans(as_time_invariant(system).A.T, system.C.T)
+    return _spans(as_time_invariant(system), dual=True)
 
 
 @compiled
-def _spans(A: Square, B: Array) -> Bool[Array, ""]:
+def _spans(system: LinearSystem, dual: bool) -> Bool[Array, ""]:
     """Grow an orthonormal basis from the columns of B and then A times it, the largest first.
 
     Rounding can grow until it passes for a new direction, so no threshold is safe. But its size
     changes when the data are jostled by a few roundings, and a real direction's does not.
     """
-    A, B = jax.lax.stop_gradient((A, B))
+    A, B = jax.lax.stop_gradient(_pair(system, dual))
     n, eps = len(A), jnp.finfo(A.dtype).eps
     if B.shape[1] == 0:
         return jnp.bool_(False)
@@ -134,7 +150,7 @@ def _spans(A: Square, B: Array) -> Bool[Array, ""]:
     # B is made large, so that a state that it drives only weakly is rescaled too.
     units = balanced_units(A, jnp.sum((1e3 * normalised(B)) ** 2, axis=1), jnp.zeros_like(A[0]))
     data = jnp.hstack([A * units[None] / units[:, None], normalised(B / units[:, None])])
-    jostles = jax.random.uniform(jax.random.key(0), (_TRIALS, *data.shape), A.dtype, -eps, eps)
+    jostles = np.random.default_rng(0).uniform(-eps, eps, (_TRIALS, *data.shape)).astype(A.dtype)
     As, Bs = jnp.split(data[None] + 2 * jostles * data[None], [n], axis=2)
 
     def extend(A: Square, basis: Square, candidates: Array, k: Array, best: Array) -> tuple:

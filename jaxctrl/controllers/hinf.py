@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
-from jaxctrl.base.checks import as_array, as_positive
+from jaxctrl.base.checks import as_positive, read_array
 from jaxctrl.base.errors import InputError, checked, nan_unless
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.controllers.linear import LinearController
@@ -19,10 +20,11 @@ from jaxctrl.controllers.quadratic import (
     riccati,
 )
 from jaxctrl.core.cost import Cost, Scalar
-from jaxctrl.linalg.accuracy import NO_DIGITS, TOLERANCE, Error, accurate
-from jaxctrl.linalg.dense import Square, cholesky
+from jaxctrl.linalg.accuracy import TOLERANCE, Error, accurate
+from jaxctrl.linalg.dense import Square, cholesky, diagonal, product
+from jaxctrl.linalg.implicit import as_root
 from jaxctrl.linalg.lyapunov import is_stable
-from jaxctrl.linalg.riccati import Gain, Riccati, stabilising_solution
+from jaxctrl.linalg.riccati import Gain, Riccati, recursion_limit, stabilising_solution
 from jaxctrl.models.linear_system import LinearSystem, as_linear_system
 from jaxctrl.models.readout import on_state
 
@@ -64,10 +66,12 @@ def hinf(
         PrecisionError: the design is too badly conditioned for this dtype.
     """
     game = _read_game(system, cost, disturbance_matrix)
-    level = _BACK_OFF * _least_level(game) if level is None else as_positive(level, "level")
+    if level is None:
+        return HInfinityController(*_least_level(game)[1:])
+    level = as_positive(level, "level")
 
     def explain() -> str:
-        return f"No gain achieves this H-infinity level. The least is {_least_level(game):.6g}."
+        return f"No gain achieves this H-infinity level. The least is {_least_level(game)[0]:.6g}."
 
     K, error = _design(game, level)
     return HInfinityController(*accurate((K, level), error, explain, _TOLERANCE))
@@ -80,7 +84,7 @@ def least_hinf_level(system: LinearSystem, cost: Any, *, disturbance_matrix: Any
     Its derivative is that of a level just above the least, so it is good to about three digits in
     float64 and two in float32.
     """
-    return _least_level(_read_game(system, cost, disturbance_matrix))
+    return _least_level(_read_game(system, cost, disturbance_matrix))[0]
 
 
 class _Game(NamedTuple):
@@ -88,16 +92,24 @@ class _Game(NamedTuple):
     model: QuadraticModel  # LQR's
     E: Float[Array, "n k"]
 
-    def play(self, level: Scalar) -> tuple[Square, Gain, Error]:
-        """The value, the controller's gain and their error, which is NaN off a saddle point."""
-        A, B, Q, R, S = alone = riccati(self.system.A, self.system.B, self.model.weights)
-        E, identity = self.E / level, jnp.eye(self.E.shape[1], dtype=A.dtype)
-        both = jnp.hstack([B, E]), jax.scipy.linalg.block_diag(R, -identity)
-        problem = Riccati(A, both[0], Q, both[1], jnp.hstack([S, jnp.zeros_like(E)]))
-        P, error = stabilising_solution(problem)
-        K = problem.gain(P)[: len(R)]
-        concave, convex = is_definite(identity - E.T @ P @ E), is_definite(alone.curvature(P))
-        return P, K, nan_unless(concave & convex & is_stable(alone.closed(K)), error)
+    def joint(self, level: Scalar) -> Riccati:
+        """The equation in which the disturbance is a second input, whose price is negative."""
+        A, B, Q, R, S = riccati(self.system.A, self.system.B, self.model.weights)
+        prices = jax.scipy.linalg.block_diag(R, -jnp.eye(self.E.shape[1], dtype=A.dtype))
+        E = self.E / level
+        return Riccati(A, jnp.hstack([B, E]), Q, prices, jnp.hstack([S, jnp.zeros_like(E)]))
+
+    def slack(self, level: Scalar, P: Square) -> Float[Array, "k k"]:
+        """`I - E'PE / level^2`, which is definite while a push costs more than it gains."""
+        E = self.E / level
+        return jnp.eye(E.shape[1], dtype=E.dtype) - product(E.T, P, E)
+
+    def saddle(self, level: Scalar, P: Square) -> tuple[Gain, Bool[Array, ""]]:
+        """The controller's gain at a root P, and whether that root is a saddle point."""
+        alone = riccati(self.system.A, self.system.B, self.model.weights)
+        K = self.joint(level).gain(P)[: len(alone.R)]
+        curved = is_definite(self.slack(level, P)) & is_definite(alone.curvature(P))
+        return K, curved & is_stable(nan_unless(curved, alone.closed(K)))
 
 
 def _read_game(system: LinearSystem, cost: Any, E: Any) -> _Game:
@@ -112,9 +124,8 @@ def _read_game(system: LinearSystem, cost: Any, E: Any) -> _Game:
     if cost.has_target:
         model = checked(model, _is_least_at_origin(system, cost), error)
     n = system.state_dim
-    return _Game(
-        system, model, jnp.eye(n) if E is None else as_array(E, "disturbance_matrix", (n, "k"))
-    )
+    E = np.eye(n, dtype=np.float32) if E is None else E
+    return _Game(system, model, read_array(E, "disturbance_matrix", (n, "k")))
 
 
 @compiled
@@ -125,30 +136,39 @@ def _is_least_at_origin(system: LinearSystem, cost: Cost) -> Array:
 @compiled
 def _design(game: _Game, level: Scalar) -> tuple[Gain, Error]:
     game, level = cast((game, level), float_dtype(game.system))
-    return game.play(level)[1:]
+    P, error = stabilising_solution(game.joint(level))
+    K, is_saddle = game.saddle(level, P)
+    # A level of zero is the least where the disturbance costs nothing, and then LQR achieves it.
+    free = level == 0
+    return jnp.where(free, game.model.K, K), jnp.where(free, 0, nan_unless(is_saddle, error))
 
 
-def _least_level(game: _Game) -> Scalar:
-    least = _bisect(game)
+def _least_level(game: _Game) -> tuple[Scalar, Gain, Scalar]:
+    """The least level, and the default design's gain and level."""
+    least, level = _bisect(game)
     # The bisection takes lost digits for a level too low. It is believed if they return nearby.
-    error = jnp.where(least == 0, 0, _design(game, _BACK_OFF * least)[1])
-    return accurate(least, error, lambda: "No H-infinity level could be achieved.", _TOLERANCE)
+    K, error = _design(game, level)
+    return accurate((least, K, level), error, lambda: "No level could be achieved.", _TOLERANCE)
 
 
 @compiled
-def _bisect(game: _Game) -> Scalar:
+def _bisect(game: _Game) -> tuple[Scalar, Scalar]:
     game = cast(game, dtype := float_dtype(game.system))
     fixed = jax.lax.stop_gradient(game)
+    units = riccati(fixed.system.A, fixed.system.B, fixed.model.weights).units()
+    both = jnp.outer(units, units)
     width = 1 + 4 * jnp.finfo(dtype).eps ** 0.5
 
     def narrow(bracket: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
         low, high = bracket
         middle = jnp.sqrt(low) * jnp.sqrt(high)
-        achieved = fixed.play(middle)[2] < NO_DIGITS
+        # From LQR's, the value only rises with the horizon, if the game has one.
+        P = recursion_limit(fixed.joint(middle).in_units(units), fixed.model.P * both, rising=True)
+        achieved = fixed.saddle(middle, P / both)[1]
         return jnp.where(achieved, low, middle), jnp.where(achieved, middle, high)
 
     # One push along a column of E already costs this much under the best response to it.
-    low = jnp.sqrt(jnp.max(jnp.diag(fixed.E.T @ fixed.model.P @ fixed.E)))
+    low = jnp.sqrt(jnp.max(diagonal(product(fixed.E.T, fixed.model.P, fixed.E))))
     _, least = jax.lax.while_loop(
         lambda ends: ends[1] > width * ends[0], narrow, (low, _WIDEST * low)
     )
@@ -156,13 +176,8 @@ def _bisect(game: _Game) -> Scalar:
     # However the saddle point is lost, this barrier's slope grows without bound on the way there.
     # So its contours close in on the least level, and lend it their slope.
     def barrier(level: Scalar) -> Scalar:
-        E = game.E / level
-        P = game.play(level)[0]
-        return jnp.sum(
-            jnp.log(jnp.diag(cholesky(jnp.eye(E.shape[1], dtype=dtype) - E.T @ P @ E)[0]))
-        )
+        P, _ = stabilising_solution(game.joint(level))
+        return jnp.sum(jnp.log(diagonal(cholesky(game.slack(level, P))[0])))
 
-    least = jax.lax.custom_root(
-        barrier, least, lambda _, level: level, lambda f, y: y / f(jnp.ones_like(y))
-    )
-    return nan_unless((least < _WIDEST * low) | (low == 0), least)
+    least = nan_unless((least < _WIDEST * low) | (low == 0), as_root(barrier, least))
+    return least, _BACK_OFF * least

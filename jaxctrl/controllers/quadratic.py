@@ -16,7 +16,7 @@ from jaxctrl.core.cost import Cost
 from jaxctrl.core.system import Action, State, Time
 from jaxctrl.linalg.accuracy import Error, accurate
 from jaxctrl.linalg.certificate import UNSTABLE_GAIN
-from jaxctrl.linalg.dense import Square, cholesky, solve
+from jaxctrl.linalg.dense import Square, cholesky, product, solve
 from jaxctrl.linalg.lyapunov import lyapunov
 from jaxctrl.linalg.riccati import Gain, Riccati, stabilising_solution
 from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
@@ -45,24 +45,22 @@ def riccati(A: Square, B: Array, weights: Weights) -> Riccati:
     return Riccati(A, B, weights[:n, :n], weights[n:, n:], weights[:n, n:])
 
 
+# These two only read shapes. They are compiled so that each shape is traced once.
+
+
+@compiled
 def is_quadratic(cost: Cost | None) -> bool:
-    return (
-        cost is not None and eqx.filter_eval_shape(type(cost).quadratic_weights, cost) is not None
-    )
+    return cost is not None and cost.quadratic_weights() is not None
 
 
+@compiled
 def check_design(system: LinearSystem, cost: Cost | None) -> None:
     """Refuse a plant with no inputs, or a cost whose shapes do not fit it."""
     if system.action_dim == 0:
         raise InputError("system has no inputs to control it with. Give it a B.")
     if cost is not None:
-        sizes = system.state_dim, system.action_dim
-        x, u = (jax.ShapeDtypeStruct((size,), system.A.dtype) for size in sizes)
-        eqx.filter_eval_shape(_evaluate, cost, x, u)
-
-
-def _evaluate(cost: Cost, x: State, u: Action) -> Array:
-    return cost(x, u, jnp.int32(0))
+        x, u = (jnp.zeros(size, system.A.dtype) for size in (system.state_dim, system.action_dim))
+        cost(x, u, jnp.int32(0))
 
 
 @settled
@@ -155,12 +153,14 @@ def backward_pass(
         (P, slope), (A, B), weights = to_go, matrices, cost.quadratic_weights(t)
         assert weights is not None
         problem, (q, r) = riccati(A, B, weights), linear_terms(cost, B, t)
-        K, curvature = problem.gain(P), problem.curvature(P)
-        offset = -solve(curvature, (r + times(B.T, slope))[:, None])[:, 0] / 2
+        curvature = symmetric(problem.curvature(P))
+        W = cholesky(curvature)[1]
+        K = product(W.T, product(W, problem.coupling(P)))
+        offset = -times(W.T, times(W, r + times(B.T, slope))) / 2
         slope = q - times(K.T, r) + times(problem.closed(K).T, slope)
-        now = Schedule(K, offset, P, symmetric(curvature))
-        return (problem.step(P, K), slope), (now, is_definite(curvature))
+        return (problem.step(P, K), slope), Schedule(K, offset, P, curvature)
 
     matrices, time = (system.A, system.B), jnp.arange(steps, dtype=jnp.int32)
-    _, (schedule, definite) = scan_schedule(step, (P, slope), matrices, time, steps, reverse=True)
-    return schedule, definite.all()
+    _, schedule = scan_schedule(step, (P, slope), matrices, time, steps, reverse=True)
+    # A curvature that is not definite makes its gain NaN, and all the earlier ones.
+    return schedule, jnp.isfinite(schedule.K[:1]).all()

@@ -47,6 +47,11 @@ def solve(matrix: Square, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
     return product(inverse(matrix), rhs)
 
 
+def substitute(matrix: Square, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    """`solve`, for so few columns that a large inverse would not pay."""
+    return solve(matrix, rhs) if len(matrix) <= _SMALL_FACTOR else _lapack_substitute((matrix, rhs))
+
+
 @jax.custom_jvp
 def inverse(matrix: Square) -> Square:
     """The inverse, with partial pivoting. Not finite if the matrix is singular."""
@@ -137,6 +142,8 @@ def _thin_svd(matrix: Float[Array, "r c"]) -> tuple[Array, Array, Array]:
     return U, values, Vt
 
 
+_lapack_substitute = differentiable(unpooled, lambda problem: jnp.linalg.solve(*problem))
+eigenvalues = differentiable(unpooled, lambda matrix: jnp.linalg.eigvals(matrix))
 svd = differentiable(unpooled, _thin_svd)
 singular_values = differentiable(unpooled, jnp.linalg.svdvals)
 pseudo_inverse = differentiable(unpooled, lambda matrix: jnp.linalg.pinv(matrix))

@@ -1,6 +1,6 @@
 """The discrete Lyapunov equation, and a stability test that needs no eigenvalues."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxctrl.base.errors import nan_unless
 from jaxctrl.base.tracing import cast, float_dtype, in_any_run, precise, settled
 from jaxctrl.linalg.accuracy import Error, accurate, rounding_forcing, share_of
 from jaxctrl.linalg.balance import balanced_units
-from jaxctrl.linalg.dense import Square, product
+from jaxctrl.linalg.dense import Square, diagonal, product
 
 
 def explain_divergence(A: Any) -> str:
@@ -49,29 +49,58 @@ def solve_lyapunov(A: Any, Q: Any) -> Square:
 @precise
 def _solve_transposed(A: Square, Q: Square) -> tuple[Square, Error]:
     A, Q = cast((A, Q), float_dtype((A, Q)))
-    return lyapunov_with_error(A.T, Q)
+    return checked_lyapunov(A.T, Q)[:2]
 
 
-def lyapunov_with_error(F: Square, Q: Square) -> tuple[Square, Error]:
-    """`lyapunov`, refined once, and an estimate of its relative error."""
-    units = balanced_units(F, jnp.zeros_like(F[0]), jnp.abs(jnp.diag(Q)))
+class Solution(NamedTuple):
+    """P, its relative error, and a matrix that the error in P lies within, either way."""
+
+    P: Square
+    error: Error
+    bound: Square
+
+
+@jax.custom_jvp
+def checked_lyapunov(F: Square, Q: Square) -> Solution:
+    """`lyapunov` in balanced units, refined once if its residual is more than rounding."""
+    units, eps = _units(F, Q), jnp.finfo(F.dtype).eps
     F, Q = F * units[None] / units[:, None], Q * jnp.outer(units, units)
-    live = lyapunov(F, Q)
-    P, F, Q = jax.lax.stop_gradient((live, F, Q))
 
-    def residual(P: Square) -> Square:
-        return product(F.T, P, F) + Q - P
+    def unfinished(carry: tuple) -> Bool[Array, ""]:
+        return (carry[0] < 2) & in_any_run(carry[-1] > 4 * len(F) ** 0.5 * eps)
 
-    correction = lyapunov(F, residual(P))
-    P += correction
-    forcing, _ = rounding_forcing(P, Q, F**2, residual(P))
-    error = share_of(accumulated(F, forcing), P, Q)
-    return (live + correction) / jnp.outer(units, units), error
+    def refine(carry: tuple) -> tuple:
+        rounds, P, residual, *_ = carry
+        correction, stable = _sum_powers(F, residual, eps)
+        P = nan_unless(stable, P + correction)
+        residual = product(F.T, P, F) + Q - P
+        return rounds + 1, P, residual, *rounding_forcing(P, Q, F**2, residual)
+
+    start = jnp.int32(0), jnp.zeros_like(Q), Q, Q[0], jnp.ones((), Q.dtype)
+    _, P, _, forcing, _ = jax.lax.while_loop(unfinished, refine, start)
+    bound, both = accumulated(F, forcing), jnp.outer(units, units)
+    return Solution(P / both, share_of(bound, P, Q), bound / both)
+
+
+@checked_lyapunov.defjvp
+@precise
+def _(primals: tuple[Square, Square], tangents: tuple[Square, Square]) -> tuple[Solution, Solution]:
+    (F, Q), (dF, dQ) = primals, tangents
+    P, error, bound = found = checked_lyapunov(F, Q)
+    units = _units(F, Q)
+    both, forcing = jnp.outer(units, units), dQ + product(dF.T, P, F) + product(F.T, P, dF)
+    dP = lyapunov(F * units[None] / units[:, None], forcing * both) / both
+    return found, Solution(dP, jnp.zeros_like(error), jnp.zeros_like(bound))
+
+
+def _units(F: Square, Q: Square) -> Float[Array, " n"]:
+    seen = jnp.abs(diagonal(Q))
+    return balanced_units(F, jnp.zeros_like(seen), seen)
 
 
 def impulse_response(F: Array, B: Array, length: int) -> Float[Array, "length n m"]:
     """`B, F B, F^2 B, ...`."""
-    return jax.lax.scan(lambda G, _: (F @ G, G), B, length=length)[1]
+    return jax.lax.scan(lambda G, _: (product(F, G), G), B, length=length)[1]
 
 
 def most_doublings(dtype: jnp.dtype) -> int:
@@ -88,16 +117,17 @@ def _sum_powers(F: Square, Q: Square, negligible: Any) -> tuple[Square, Bool[Arr
 
     def double(carry: tuple[Array, Square, Square]) -> tuple[Array, Square, Square]:
         count, power, total = carry
-        return count + 1, product(power, power), total + product(power.T, total, power)
+        return count + 1, product(power, power), total + product(power, total, power.T)
 
-    _, power, total = jax.lax.while_loop(unfinished, double, (jnp.int32(0), F, Q))
+    start = jnp.int32(0), F.T, Q  # a product is slower when its left factor is transposed
+    _, power, total = jax.lax.while_loop(unfinished, double, start)
     return total, jnp.sum(power**2) <= negligible
 
 
 def is_stable(F: Square) -> Bool[Array, ""]:
     """Whether every eigenvalue is inside the unit circle by more than rounding."""
     F = jax.lax.stop_gradient(F)
-    return _sum_powers(F, F, 0.01)[1]
+    return _sum_powers(F, jnp.zeros_like(F), 0.01)[1]
 
 
 def is_safely_stable(F: Square) -> Bool[Array, ""]:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxctrl.base.tracing import precise
+from jaxctrl.linalg.dense import svd
 
 Matrix = Float[Array, "m n"]
 
@@ -15,7 +16,7 @@ def clip_singular_values(X: Matrix) -> Matrix:
 
     Unlike an SVD's, its derivative is finite at repeated singular values, as at zero.
     """
-    U, values, Vt = jnp.linalg.svd(X, full_matrices=False)
+    U, values, Vt = svd(X)
     return jnp.where(values[0] <= 1, X, (U * jnp.minimum(values, 1)[None]) @ Vt)
 
 
@@ -25,8 +26,7 @@ def _(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Matrix, Matrix]:
     (X,), (dX,) = primals, tangents
     # The result is h(X X') X with h(s^2) = 1 / max(s, 1). Daleckii and Krein's formula
     # differentiates h through its divided differences.
-    U, values, _ = jnp.linalg.svd(X)
-    values = jnp.pad(values, (0, len(X) - len(values)))
+    U, values, _ = svd(jnp.pad(X, ((0, 0), (0, max(len(X) - X.shape[1], 0)))))
     clipped = jnp.maximum(values, 1)
     s, t, a, b = values[:, None], values[None], clipped[:, None], clipped[None]
     straddles = (s > 1) != (t > 1)

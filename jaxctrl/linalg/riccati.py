@@ -54,6 +54,17 @@ class Riccati(NamedTuple):
         F = self.closed(K)
         return symmetric(product(F.T, P, F)) + self.stage(K)
 
+    def units(self) -> Float[Array, " n"]:
+        """Units for the state that balance the problem."""
+        seen = jnp.abs(diagonal(self.Q))
+        price = jnp.abs(diagonal(self.R)) + jnp.sum(self.B**2 * seen[:, None], axis=0)
+        return balanced_units(self.A, jnp.sum(ratio(self.B**2, price[None]), axis=1), seen)
+
+    def in_units(self, units: Float[Array, " n"]) -> "Riccati":
+        """The same problem for `x / units`."""
+        (A, B, Q, R, S), d = self, units[:, None]
+        return Riccati(A * d.T / d, B / d, Q * (d * d.T), R, S * d)
+
     def explain(self) -> str:
         """Why there is no stabilising solution."""
         if not is_stabilisable(self.A, self.B):
@@ -119,15 +130,9 @@ def stabilising_solution(problem: Riccati, or_limit: bool = False) -> tuple[Squa
 
     `or_limit` allows the pole on the unit circle that `solve_dare` describes.
     """
-    A, B, Q, R, S = problem
-    seen = jnp.abs(diagonal(Q))
-    price = jnp.abs(diagonal(R)) + jnp.sum(B**2 * seen[:, None], axis=0)
-    units = balanced_units(A, jnp.sum(ratio(B**2, price[None]), axis=1), seen)
-    column, both = units[:, None], jnp.outer(units, units)
-    P, error = _search(
-        Riccati(A * column.T / column, B / column, Q * both, R, S * column), or_limit
-    )
-    return nan_unless(~jnp.isnan(error), P / both), error
+    units = problem.units()
+    P, error = _search(problem.in_units(units), or_limit)
+    return nan_unless(~jnp.isnan(error), P / jnp.outer(units, units)), error
 
 
 @stabilising_solution.defjvp
@@ -170,7 +175,7 @@ def _search(problem: Riccati, or_limit: bool) -> tuple[Square, Error]:
     singular = or_limit and ~jnp.all(8 * eps * jnp.abs(diagonal(inverse(R)) * diagonal(R)) < 1)
 
     def improve(search: _Search) -> _Search:
-        P = _limit(problem, search.start)
+        P = recursion_limit(problem, search.start)
         K = problem.gain(P)
         F = problem.closed(K)
         forcing, misfit = rounding_forcing(P, Q, (A**2 + F**2) / 2, problem.step(P, K) - P)
@@ -215,14 +220,14 @@ def _search(problem: Riccati, or_limit: bool) -> tuple[Square, Error]:
     )
 
 
-def _limit(problem: Riccati, start: Square) -> Square:
+def recursion_limit(problem: Riccati, start: Square, rising: bool = False) -> Square:
     """Where the recursion leads from `start`, by the structure-preserving doubling algorithm.
 
-    The distance X from `start` solves `X = F' X (I + G X)^-1 F + H`.
+    The distance X from `start` solves `X = F' X (I + G X)^-1 F + H`. If the recursion should be
+    `rising`, the result is NaN unless it converges, and is so as soon as it is seen to fall.
     """
-    (A, B, _, _, S), dtype = problem, start.dtype
-    softness = inverse(problem.curvature(start))
-    K, G = product(softness, product(B.T, start, A) + S.T), product(B, softness, B.T)
+    dtype, softness = start.dtype, inverse(problem.curvature(start))
+    K, G = product(softness, problem.coupling(start)), product(problem.B, softness, problem.B.T)
     identity, negligible = jnp.eye(len(start), dtype=dtype), jnp.finfo(dtype).eps
 
     def unfinished(carry: tuple[Array, ...]) -> Bool[Array, ""]:
@@ -233,7 +238,11 @@ def _limit(problem: Riccati, start: Square) -> Square:
         count, F, G, H = carry
         W = inverse(identity + product(G, H))
         solved = product(W, F)
-        return count + 1, product(F, solved), G + product(F, W, G, F.T), H + product(F.T, H, solved)
+        later = H + product(F.T, H, solved)
+        if rising:
+            solved = nan_unless(jnp.trace(later) >= 0.99 * jnp.trace(H), solved)
+        return count + 1, product(F, solved), G + product(F, W, G, F.T), later
 
     first = jnp.int32(0), problem.closed(K), G, problem.step(start, K) - start
-    return start + symmetric(jax.lax.while_loop(unfinished, double, first)[3])
+    _, F, _, H = jax.lax.while_loop(unfinished, double, first)
+    return nan_unless(not rising or jnp.sum(F**2) <= negligible, start + symmetric(H))

@@ -14,6 +14,8 @@ from jaxctrl.base.numerics import times
 from jaxctrl.base.schedules import at_step, covered_steps
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time, wrong_system
+from jaxctrl.linalg.balance import balanced_units
+from jaxctrl.linalg.exponential import expm1
 
 
 class LinearDynamics(System):
@@ -145,10 +147,12 @@ def _discretise(A: Array, B: Array, dt: Array) -> tuple[Array, Array]:
 
 def _zero_order_hold(A: Array, B: Array, dt: Array) -> tuple[Array, Array]:
     n, m = B.shape
-    # The result is linear in B, whose units would otherwise cost the exponential its accuracy.
-    unit = jax.lax.stop_gradient(jnp.max(jnp.abs(B), axis=0, keepdims=True))
-    unit = jnp.where(unit > 0, unit, 1)
-    dt = dt.astype(A.dtype)
-    generator = jnp.pad(jnp.hstack([A * dt, B / unit]), ((0, m), (0, 0)))
-    flow = jax.scipy.linalg.expm(generator, max_squarings=40)
-    return flow[:n, :n], flow[:n, n:] * unit * dt
+    A = A * dt.astype(A.dtype)
+    # The result does not depend on the units of x and u, but its accuracy would.
+    d = balanced_units(A, jnp.zeros_like(A[0]), jnp.zeros_like(A[0]))[:, None]
+    unit = jax.lax.stop_gradient(jnp.max(jnp.abs(B / d), axis=0, keepdims=True))
+    unit = n * jnp.where(unit > 0, unit, 1)
+    change = expm1(jnp.pad(jnp.hstack([A * d.T / d, B / d / unit]), ((0, m), (0, 0))))[:n] * d
+    return jnp.eye(n, dtype=A.dtype) + change[:, :n] / d.T, change[:, n:] * unit * dt.astype(
+        A.dtype
+    )
