@@ -20,7 +20,7 @@ from jaxctrl.core.disturbance import Disturbance, Signal
 from jaxctrl.core.loop import LoopState, advance, check_fit, terminal_cost
 from jaxctrl.core.system import Action, Observation, State, Time
 from jaxctrl.linalg.accuracy import Error, accurate
-from jaxctrl.linalg.dense import Square, solve
+from jaxctrl.linalg.dense import Square, product, substitute
 from jaxctrl.linalg.lyapunov import checked_lyapunov
 from jaxctrl.models.linear_system import LinearSystem, as_linear_system
 from jaxctrl.models.noise import GaussianNoise, as_noise
@@ -127,8 +127,11 @@ class _Loop(NamedTuple):
         still = jnp.zeros(n + p, point.dtype)
         ((F, G), (H, _)), (mean, at_mean) = jax.jacfwd(affine, (0, 1), has_aux=True)(point, still)
         blocks = at_step(process, 2, t), at_step(measurement, 2, t + 1)[:p, :p]
-        spread = jnp.sum(self.cost.quadratic_weights(t) * (H @ now.covariance @ H.T))
-        return mean, F, G @ jax.scipy.linalg.block_diag(*blocks) @ G.T, at_mean + spread
+        weights = self.cost.quadratic_weights(t)
+        assert weights is not None
+        # Grouped so that, with constant parts, the products are taken once and not at each step.
+        spread = jnp.sum(product(H.T, weights, H) * now.covariance)
+        return mean, F, product(G, jax.scipy.linalg.block_diag(*blocks), G.T), at_mean + spread
 
     def at_end(self, end: _Moments, t: Time) -> Scalar:
         """The mean terminal cost."""
@@ -158,7 +161,8 @@ def _expectation(loop: _Loop, steps: int | None) -> tuple[Scalar, Error]:
     def step(carry: tuple[_Moments, RunningSum], t: Time) -> tuple[tuple, None]:
         now, total = carry
         mean, F, added, cost = loop.step(now, t)
-        return (_Moments(mean, symmetric(F @ now.covariance @ F.T + added)), total.add(cost)), None
+        covariance = symmetric(product(F, now.covariance, F.T) + added)
+        return (_Moments(mean, covariance), total.add(cost)), None
 
     start = loop.start(), RunningSum.zeros((), loop.system.A.dtype)
     (end, paid), _ = jax.lax.scan(step, start, jnp.arange(steps, dtype=jnp.int32))
@@ -189,5 +193,5 @@ def _long_run(loop: _Loop) -> tuple[Scalar, Error]:
     held &= jnp.arange(len(F)) >= loop.system.state_dim
     F = _without_rows(F, held)
     covariance, error, _ = checked_lyapunov(F.T, added)
-    mean = rebuild(point + solve(identity - F, drift[:, None])[:, 0])
+    mean = rebuild(point + substitute(identity - F, drift[:, None])[:, 0])
     return loop.step(_Moments(mean, covariance), t)[3], error

@@ -170,13 +170,8 @@ def _climb(matrices: Matrices, start: _Point, margin: Any) -> _Point:
         vertex = (angles[0] + angles[1] - ratio(slopes[0], curvature)) / 2
         promise = curvature * (vertex - angles[jnp.argmax(gains)]) ** 2
         trial = jnp.where(count == 0, start.angle + start.width, vertex)
-        return (
-            count + 1,
-            angles,
-            gains,
-            trial,
-            (count == 0) | replaced.any() & (promise > margin / 8),
-        )
+        worthwhile = replaced.any() & (promise > margin / 8)
+        return count + 1, angles, gains, trial, (count == 0) | worthwhile
 
     gains = jnp.pad(start.gain[None], (0, 2))
     first = 0, jnp.full(3, start.angle), gains, start.angle - start.width, jnp.bool_(True)

@@ -102,17 +102,18 @@ def lqg(
         raise InputError("y_t depends on u_t through D, so u_t cannot use it. Pass current=False.")
     if steps is not None:
         check_covers(steps, {"noise": noise.steps})
-    gain, mean = _filter(system, noise, regulator.steps)
-    if system.observes == "state" and noise.measurement is None:
-        gain = jnp.eye(len(mean), dtype=mean.dtype)  # there is nothing to filter
-    elif gain is None:
+    # With the state in plain sight there is nothing to filter.
+    is_exact = system.observes == "state" and noise.measurement is None
+    gain, mean = _filter(system, noise, None if is_exact else regulator.steps)
+    if not is_exact and steps is None:
         gain = steady_state_kalman(system, noise).filter_gain
     return LQGController(system, regulator, gain, mean, not late if current is None else current)
 
 
 @compiled
-def _filter(
-    system: LinearSystem, noise: GaussianNoise, steps: int | None
-) -> tuple[Array | None, State]:
-    model, mean = filter_model(*cast((system, noise), float_dtype(system)))
-    return None if steps is None else covariances(model, None, steps, "filtered").gains, mean
+def _filter(system: LinearSystem, noise: GaussianNoise, steps: int | None) -> tuple[Array, State]:
+    """The gains over `steps`, or else the identity, and the prior's mean."""
+    model, mean = filter_model(*cast((system, noise), dtype := float_dtype(system)))
+    if steps is None:
+        return jnp.eye(len(mean), dtype=dtype), mean
+    return covariances(model, None, steps, "filtered").gains, mean

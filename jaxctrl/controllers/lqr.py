@@ -1,5 +1,6 @@
 """The linear-quadratic regulator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,8 +41,8 @@ def lqr(system: LinearSystem, cost: Any, *, steps: int | None = None) -> LinearC
     """
     cost = as_quadratic(on_state(as_linear_system(system), cost))
     if steps is not None:
-        schedule = finite_horizon(system, cost, as_count(steps, "steps", least=1))
-        return LinearController(schedule.K, schedule.offsets if cost.has_target else None)
+        steps = as_count(steps, "steps", least=1)
+        return _planned(_finite_regulator, system, cost, steps)
     check_covers(None, {"system": system.steps, "cost": cost.steps})
     model = quadratic_model(system, cost, tolerance=TOLERANCE)
     return LinearController(model.K, _offset(system, cost, model) if cost.has_target else None)
@@ -56,10 +57,21 @@ def as_quadratic(cost: Any) -> Cost:
 
 def finite_horizon(system: LinearSystem, cost: Cost, steps: int) -> Schedule:
     """LQR's schedule for a quadratic cost."""
+    return _planned(_schedule, system, cost, steps)
+
+
+def _planned(plan: Callable[..., Any], system: LinearSystem, cost: Cost, steps: int) -> Any:
     check_covers(steps, {"system": system.steps, "cost": cost.steps})
     check_design(system, cost)
     error = InputError(f"{NO_BEST_ACTION} Or the cost overflowed on a mode that no input reaches.")
-    return checked(*_schedule(system, cost, steps), error)
+    return checked(*plan(system, cost, steps), error)
+
+
+@compiled
+def _finite_regulator(system: LinearSystem, cost: Cost, steps: int) -> tuple[Any, Array]:
+    """Compiled apart from the schedule, so that the costs to go are never stored."""
+    schedule, ok = _schedule(system, cost, steps)
+    return LinearController(schedule.K, schedule.offsets if cost.has_target else None), ok
 
 
 @compiled

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxctrl.base.checks import as_array, as_box, as_positive
+from jaxctrl.base.errors import InputError
 from jaxctrl.base.numerics import times
 from jaxctrl.base.schedules import at_step, covered_steps
 from jaxctrl.core.controller import Controller, Feedback
@@ -33,8 +34,11 @@ class PID(Controller):
         kd: like kp; by default zero.
         reference: the wanted output, which may have a leading time axis; by default zero.
         limits: a pair (low, high) that bounds the action.
-        dt: the sample time, in the unit that ki and kd use.
+        dt: the sample time, in the unit that ki and kd use. Either needs it: 1 for gains per step.
         filter_time: the time constant of a first-order filter on the rate.
+
+    Raises:
+        InputError: ki or kd is given without dt.
     """
 
     kp: Float[Array, "m p"]
@@ -53,7 +57,7 @@ class PID(Controller):
         *,
         reference: Any = None,
         limits: Any = None,
-        dt: Any = 1.0,
+        dt: Any = None,
         filter_time: Any = 0.0,
     ):
         self.kp = as_array(kp, "kp", ("m", "p"))
@@ -66,7 +70,12 @@ class PID(Controller):
             reference[:, None] if is_series else reference, "reference", (p,), ("T", p)
         )
         self.limits = as_box(limits, "limits")
-        self.dt = as_positive(dt, "dt")
+        if dt is None and not (ki is None and kd is None):
+            raise InputError(
+                "ki and kd are per unit of time, so they need dt. Pass the plant's sample time, or "
+                "dt=1 if they are per step."
+            )
+        self.dt = as_positive(1 if dt is None else dt, "dt")
         self.filter_time = as_positive(filter_time, "filter_time", or_zero=True)
 
     @property

@@ -1,5 +1,7 @@
 """Linear-quadratic design on checked arrays, which LQR and the online controllers build on."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -45,22 +47,34 @@ def riccati(A: Square, B: Array, weights: Weights) -> Riccati:
     return Riccati(A, B, weights[:n, :n], weights[n:, n:], weights[:n, n:])
 
 
-# These two only read shapes. They are compiled so that each shape is traced once.
-
-
-@compiled
 def is_quadratic(cost: Cost | None) -> bool:
-    return cost is not None and cost.quadratic_weights() is not None
+    return cost is not None and _shape_of(type(cost).quadratic_weights, cost) is not None
 
 
-@compiled
 def check_design(system: LinearSystem, cost: Cost | None) -> None:
     """Refuse a plant with no inputs, or a cost whose shapes do not fit it."""
     if system.action_dim == 0:
         raise InputError("system has no inputs to control it with. Give it a B.")
     if cost is not None:
-        x, u = (jnp.zeros(size, system.A.dtype) for size in (system.state_dim, system.action_dim))
-        cost(x, u, jnp.int32(0))
+        _shape_of(_evaluate, cost, system.B)
+
+
+def _evaluate(cost: Cost, B: Array) -> Array:
+    x, u = (jnp.zeros(size, B.dtype) for size in B.shape[-2:])
+    return cost(x, u, jnp.int32(0))
+
+
+def _shape_of(function: Callable[..., Any], *args: Any) -> Any:
+    """`filter_eval_shape`, which would otherwise cost an eager design most of its time."""
+    leaves, structure = jax.tree.flatten(args)
+    kinds = tuple((x.shape, x.dtype) if eqx.is_array(x) else x for x in leaves)
+    return _traced_once(function, structure, kinds)
+
+
+@functools.lru_cache(maxsize=256)
+def _traced_once(function: Callable[..., Any], structure: Any, kinds: tuple) -> Any:
+    leaves = [jax.ShapeDtypeStruct(*x) if isinstance(x, tuple) else x for x in kinds]
+    return eqx.filter_eval_shape(function, *jax.tree.unflatten(structure, leaves))
 
 
 @settled

@@ -41,8 +41,9 @@ class StrongStability(eqx.Module):
 def strong_stability(A: Any, B: Any, K: Any) -> StrongStability:
     """Certify the gain `u = -K x`.
 
-    A faster certified decay costs a larger kappa. This returns the certificate with the least
-    `kappa^2 / gamma`, the bound on the state per unit of disturbance, that a Lyapunov equation gives.
+    A faster certified decay costs a larger kappa. Each rate gamma has a certificate from a Lyapunov
+    equation. This returns the one with the least `kappa^2 / gamma`, the bound on the state per unit
+    of disturbance.
 
     Raises:
         StabilityError: K does not stabilise the plant. NaN under a transformation.

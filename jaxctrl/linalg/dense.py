@@ -20,12 +20,25 @@ def product(*factors: Float[Array, "_ _"]) -> Float[Array, "_ _"]:
     """The matrix product, taken from the left."""
     left, *rest = factors
     for right in rest:
-        if 0 < len(right) <= _FEW_TERMS and left.size * right.shape[1] <= _SMALL_PRODUCT:
+        if _is_tiny(left, right):
             first, *terms = (left[:, k, None] * right[None, k] for k in range(len(right)))
             left = sum(terms, first)
         else:
             left = left @ right
     return left
+
+
+def sum_of_products(*pairs: tuple[Array, Array]) -> Float[Array, "_ _"]:
+    """`a b + c d + ...`. If one of them needs a library call, that call takes the rest along."""
+    if all(_is_tiny(*pair) for pair in pairs):
+        first, *rest = (product(*pair) for pair in pairs)
+        return sum(rest, first)
+    lefts, rights = zip(*pairs, strict=True)
+    return jnp.hstack(lefts) @ jnp.vstack(rights)
+
+
+def _is_tiny(left: Array, right: Array) -> bool:
+    return 0 < len(right) <= _FEW_TERMS and left.size * right.shape[1] <= _SMALL_PRODUCT
 
 
 def diagonal(matrix: Square) -> Float[Array, " n"]:

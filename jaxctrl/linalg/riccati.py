@@ -13,7 +13,7 @@ from jaxctrl.base.numerics import ratio, symmetric
 from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, precise, settled
 from jaxctrl.linalg.accuracy import TOLERANCE, Error, accurate, rounding_forcing, share_of
 from jaxctrl.linalg.balance import balanced_units
-from jaxctrl.linalg.dense import Square, diagonal, inverse, product, solve
+from jaxctrl.linalg.dense import Square, diagonal, inverse, product, solve, sum_of_products
 from jaxctrl.linalg.lyapunov import accumulated, is_stable, lyapunov, most_doublings
 
 Gain = Float[Array, "m n"]
@@ -51,8 +51,8 @@ class Riccati(NamedTuple):
 
     def step(self, P: Square, K: Gain) -> Square:
         """The cost to go one step earlier, under K."""
-        F = self.closed(K)
-        return symmetric(product(F.T, P, F)) + self.stage(K)
+        F, price = self.closed(K), product(K.T, self.R) - 2 * self.S
+        return symmetric(self.Q + sum_of_products((product(F.T, P), F), (price, K)))
 
     def units(self) -> Float[Array, " n"]:
         """Units for the state that balance the problem."""

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxctrl.base.checks import as_array, as_count, as_positive
+from jaxctrl.base.checks import as_count, as_positive, read_array
 from jaxctrl.base.errors import InputError, is_traced
 from jaxctrl.base.numerics import times
 from jaxctrl.base.schedules import at_step, covered_steps
-from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
+from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time, wrong_system
 from jaxctrl.linalg.balance import balanced_units
 from jaxctrl.linalg.exponential import expm1
@@ -120,18 +120,20 @@ def as_time_invariant(system: Any) -> LinearSystem:
 
 @settled
 def _matrices(A: Any, B: Any, C: Any, D: Any) -> tuple[Array, Array, Array, Array]:
-    def matrix(value: Any, name: str, default: Any, *shape: int | str) -> Array:
-        value = np.float32(default) if value is None else value
-        return as_array(value, name, shape, ("T", *shape))
+    def matrix(value: Any, name: str, *shape: int | str) -> Any:
+        return read_array(value, name, shape, ("T", *shape))
 
     if hasattr(A, "dt"):
         raise wrong_system(A, "LinearSystem built from matrices")
-    A = matrix(A, "A", np.nan, "n", "n")
+    A = matrix(A, "A", "n", "n")
     n = as_count(A.shape[-1], "The number of states", least=1)
-    B, C = matrix(B, "B", np.zeros((n, 0)), n, "m"), matrix(C, "C", np.eye(n), "p", n)
+    B = np.zeros((n, 0), A.dtype) if B is None else matrix(B, "B", n, "m")
+    C = np.eye(n, dtype=A.dtype) if C is None else matrix(C, "C", "p", n)
     shape = C.shape[-2], B.shape[-1]
-    D = matrix(D, "D", np.zeros(shape), *shape)
-    return cast((A, B, C, D), float_dtype((A, B, C, D)))
+    D = np.zeros(shape, A.dtype) if D is None else matrix(D, "D", *shape)
+    dtype = np.result_type(A.dtype, B.dtype, C.dtype, D.dtype)
+    A, B, C, D = (jnp.asarray(M if M.dtype == dtype else M.astype(dtype)) for M in (A, B, C, D))
+    return A, B, C, D
 
 
 @settled
@@ -147,12 +149,10 @@ def _discretise(A: Array, B: Array, dt: Array) -> tuple[Array, Array]:
 
 def _zero_order_hold(A: Array, B: Array, dt: Array) -> tuple[Array, Array]:
     n, m = B.shape
-    A = A * dt.astype(A.dtype)
+    A, B = (M * dt.astype(A.dtype) for M in (A, B))
     # The result does not depend on the units of x and u, but its accuracy would.
     d = balanced_units(A, jnp.zeros_like(A[0]), jnp.zeros_like(A[0]))[:, None]
     unit = jax.lax.stop_gradient(jnp.max(jnp.abs(B / d), axis=0, keepdims=True))
     unit = n * jnp.where(unit > 0, unit, 1)
     change = expm1(jnp.pad(jnp.hstack([A * d.T / d, B / d / unit]), ((0, m), (0, 0))))[:n] * d
-    return jnp.eye(n, dtype=A.dtype) + change[:, :n] / d.T, change[:, n:] * unit * dt.astype(
-        A.dtype
-    )
+    return jnp.eye(n, dtype=A.dtype) + change[:, :n] / d.T, change[:, n:] * unit
