@@ -1,5 +1,7 @@
 """Linear-quadratic design on checked arrays, which LQR and the online controllers build on."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,7 +18,7 @@ from jaxctrl.core.cost import Cost
 from jaxctrl.core.system import Action, State, Time
 from jaxctrl.linalg.accuracy import Error, accurate
 from jaxctrl.linalg.certificate import UNSTABLE_GAIN
-from jaxctrl.linalg.dense import Square, cholesky, solve
+from jaxctrl.linalg.dense import Square, cholesky, product, solve
 from jaxctrl.linalg.lyapunov import lyapunov
 from jaxctrl.linalg.riccati import Gain, Riccati, stabilising_solution
 from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
@@ -46,9 +48,7 @@ def riccati(A: Square, B: Array, weights: Weights) -> Riccati:
 
 
 def is_quadratic(cost: Cost | None) -> bool:
-    return (
-        cost is not None and eqx.filter_eval_shape(type(cost).quadratic_weights, cost) is not None
-    )
+    return cost is not None and _shape_of(type(cost).quadratic_weights, cost) is not None
 
 
 def check_design(system: LinearSystem, cost: Cost | None) -> None:
@@ -56,13 +56,25 @@ def check_design(system: LinearSystem, cost: Cost | None) -> None:
     if system.action_dim == 0:
         raise InputError("system has no inputs to control it with. Give it a B.")
     if cost is not None:
-        sizes = system.state_dim, system.action_dim
-        x, u = (jax.ShapeDtypeStruct((size,), system.A.dtype) for size in sizes)
-        eqx.filter_eval_shape(_evaluate, cost, x, u)
+        _shape_of(_evaluate, cost, system.B)
 
 
-def _evaluate(cost: Cost, x: State, u: Action) -> Array:
+def _evaluate(cost: Cost, B: Array) -> Array:
+    x, u = (jnp.zeros(size, B.dtype) for size in B.shape[-2:])
     return cost(x, u, jnp.int32(0))
+
+
+def _shape_of(function: Callable[..., Any], *args: Any) -> Any:
+    """`filter_eval_shape`, which would otherwise cost an eager design most of its time."""
+    leaves, structure = jax.tree.flatten(args)
+    kinds = tuple((x.shape, x.dtype) if eqx.is_array(x) else x for x in leaves)
+    return _traced_once(function, structure, kinds)
+
+
+@functools.lru_cache(maxsize=256)
+def _traced_once(function: Callable[..., Any], structure: Any, kinds: tuple) -> Any:
+    leaves = [jax.ShapeDtypeStruct(*x) if isinstance(x, tuple) else x for x in kinds]
+    return eqx.filter_eval_shape(function, *jax.tree.unflatten(structure, leaves))
 
 
 @settled
@@ -155,12 +167,14 @@ def backward_pass(
         (P, slope), (A, B), weights = to_go, matrices, cost.quadratic_weights(t)
         assert weights is not None
         problem, (q, r) = riccati(A, B, weights), linear_terms(cost, B, t)
-        K, curvature = problem.gain(P), problem.curvature(P)
-        offset = -solve(curvature, (r + times(B.T, slope))[:, None])[:, 0] / 2
+        curvature = symmetric(problem.curvature(P))
+        W = cholesky(curvature)[1]
+        K = product(W.T, product(W, problem.coupling(P)))
+        offset = -times(W.T, times(W, r + times(B.T, slope))) / 2
         slope = q - times(K.T, r) + times(problem.closed(K).T, slope)
-        now = Schedule(K, offset, P, symmetric(curvature))
-        return (problem.step(P, K), slope), (now, is_definite(curvature))
+        return (problem.step(P, K), slope), Schedule(K, offset, P, curvature)
 
     matrices, time = (system.A, system.B), jnp.arange(steps, dtype=jnp.int32)
-    _, (schedule, definite) = scan_schedule(step, (P, slope), matrices, time, steps, reverse=True)
-    return schedule, definite.all()
+    _, schedule = scan_schedule(step, (P, slope), matrices, time, steps, reverse=True)
+    # A curvature that is not definite makes its gain NaN, and all the earlier ones.
+    return schedule, jnp.isfinite(schedule.K[:1]).all()
