@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import times
 from jaxctrl.base.tracing import constant, precise
 from jaxctrl.controllers.trajectory.problem import Actions, Expansion, Problem, States, Trajectory
@@ -100,6 +101,6 @@ def _newton_step(model: Expansion, held: Array, push: Point) -> Point:
         return times(A, dx) + times(B, du) + drift, (dx, du)
 
     rows = model.A, model.B, model.drift, best.goals, best.gains
-    last, (moves, changes) = jax.lax.scan(step, gaps[0], rows)
+    last, (moves, changes) = hot_loop(lambda: jax.lax.scan(step, gaps[0], rows))
     moves = jnp.vstack([moves, last])
     return moves, changes, best.costates(moves)

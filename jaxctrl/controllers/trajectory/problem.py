@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import times
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import Cost, Scalar
@@ -19,7 +20,8 @@ from jaxctrl.models.saturation import Limits, clip
 
 States = Float[Array, "T+1 n"]
 Actions = Float[Array, "T m"]
-Weights = Float[Array, "T n+m n+m"]
+Points = Float[Array, "T n+m"]
+StageWeights = Float[Array, "T n+m n+m"]
 
 
 class Trajectory(NamedTuple):
@@ -37,7 +39,7 @@ class Expansion(NamedTuple):
 
     A: Float[Array, "T n n"]
     B: Float[Array, "T n m"]
-    weights: Weights
+    weights: StageWeights
     q: Float[Array, "T n"]
     r: Actions
     end: tuple[Square, State]  # the last state's weight and slope
@@ -62,7 +64,7 @@ class Problem(eqx.Module):
             return self.transition(x, u, t)[0], (x, u)
 
         rows = about.states[:-1], actions, about.gains, self.time
-        last, (states, played) = jax.lax.scan(step, self.x0, rows)
+        last, (states, played) = hot_loop(lambda: jax.lax.scan(step, self.x0, rows))
         states = jnp.concatenate([states, last[None]])
         costs = self.costs(states, played)
         finite = jnp.isfinite(costs.sum()) & jnp.isfinite(states).all()
@@ -77,31 +79,31 @@ class Problem(eqx.Module):
 
     def expand(self, about: Trajectory) -> Expansion:
         """The linear-quadratic model that leaves out the curvature of the dynamics."""
-        states, actions = about[:2]
+        (states, actions), n = about[:2], len(self.x0)
+        points = jnp.hstack([states[:-1], actions])
+        reached, moves = _jacobians(lambda points: self._steps(points)[0], points)
+        slopes, bends = _jacobians(jax.grad(lambda points: self._steps(points)[1].sum()), points)
+        end = jax.hessian(self.terminal)(states[-1]) / 2, jax.grad(self.terminal)(states[-1])
+        A, B, q, r = moves[..., :n], moves[..., n:], slopes[:, :n], slopes[:, n:]
+        return Expansion(A, B, bends / 2, q, r, end, reached - states[1:])
 
-        def move(x: State, u: Action, t: Time) -> tuple[State, State]:
-            reached = self.transition(x, u, t)[0]
-            return reached, reached
-
-        moves = jax.jacfwd(move, (0, 1), has_aux=True)
-        (A, B), reached = jax.vmap(moves)(states[:-1], actions, self.time)
-        weights = self._half_hessians(lambda step, _: step[1], about)
-        q, r = self.slopes(states, actions)
-        end = jax.hessian(self.terminal)(states[-1]) / 2, q[-1]
-        return Expansion(A, B, weights, q[:-1], r, end, reached - states[1:])
-
-    def bends(self, about: Trajectory) -> Weights:
+    def bends(self, about: Trajectory) -> StageWeights:
         """What the curvature of the dynamics adds to the weights."""
-        return self._half_hessians(lambda step, costate: jnp.sum(costate * step[0]), about)
+        slopes = jax.grad(lambda points: jnp.sum(about.costates[1:] * self._steps(points)[0]) / 2)
+        return _jacobians(slopes, jnp.hstack([about.states[:-1], about.actions]))[1]
 
-    def _half_hessians(self, read: Callable[..., Scalar], about: Trajectory) -> Weights:
+    def _steps(self, points: Points) -> tuple[Float[Array, "T n"], Float[Array, " T"]]:
         n = len(self.x0)
+        return jax.vmap(self.transition)(points[:, :n], points[:, n:], self.time)
 
-        def value(z: Array, costate: State, t: Time) -> Scalar:
-            return read(self.transition(z[:n], z[n:], t), costate) / 2
 
-        points = jnp.hstack([about.states[:-1], about.actions])
-        return jax.vmap(jax.hessian(value))(points, about.costates[1:], self.time)
+def _jacobians(rowwise: Callable[[Points], Array], points: Points) -> tuple[Array, Array]:
+    """Each row's value and Jacobian. Time is the inner batch, as the long axis vectorises."""
+
+    def along(direction: Array) -> tuple[Array, Array]:
+        return jax.jvp(rowwise, (points,), (jnp.broadcast_to(direction, points.shape),))
+
+    return jax.vmap(along, out_axes=(None, -1))(jnp.eye(points.shape[1], dtype=points.dtype))
 
 
 class _Play(Controller):

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxctrl.base.numerics import inverse_root, times
-from jaxctrl.base.tracing import choose, in_any_run
+from jaxctrl.base.tracing import Packed, choose, in_turn_on_cpu, when
 from jaxctrl.controllers.quadratic import is_definite
 from jaxctrl.controllers.trajectory.problem import Expansion, Problem, Trajectory, first_guess
 from jaxctrl.controllers.trajectory.sweep import Sweep, sweep
@@ -63,6 +63,13 @@ def search(
     its costates. A search that rounding stops is judged against the `usual` cost of such problems,
     if its own is smaller.
     """
+    return _search(Packed(problem), guess, (iterations, confirmations, blind, near, usual))
+
+
+@in_turn_on_cpu  # together, all would pay for the longest loop of any at every level
+@jax.jit
+def _search(packed: Packed, guess: Trajectory, settings: tuple) -> tuple[Search, Flag]:
+    problem, (iterations, confirmations, blind, near, usual) = packed.unpacked(), settings
     played, costs, finite = problem.follow(guess, guess.actions)
     caution, zero = jnp.where(near & finite, 0, _CONVEX).astype(jnp.int32), jnp.int32(0)
     # An unstable plant runs far away under a blind guess. The first model is then of a state that
@@ -119,8 +126,8 @@ def _definite_sweep(
     problem: Problem, model: Expansion, now: Search, size: Scalar
 ) -> tuple[Sweep, Count]:
     """The sweep with the least caution, from the present one up, that has a minimum."""
-    about, wanted = now.trajectory, in_any_run(now.caution < _CONVEX)
-    bends = jax.lax.cond(wanted, lambda: problem.bends(about), lambda: 0 * model.weights)
+    about = now.trajectory
+    bends = when(now.caution < _CONVEX, lambda: problem.bends(about), 0 * model.weights)
     exact, convex = model.weights + bends, jax.vmap(_convex)(model.weights)
 
     def attempt(caution: Count) -> tuple[Sweep, Count]:

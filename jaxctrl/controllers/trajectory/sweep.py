@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import ratio, times
 from jaxctrl.controllers.quadratic import riccati
 from jaxctrl.controllers.trajectory.problem import Actions, Expansion, States
@@ -67,7 +68,7 @@ def sweep(
         return earlier, (best.point, K, best.held, *to_go, stiffness, saving)
 
     rows = model.A, model.B, model.weights, model.q, model.r, model.drift, actions, held
-    first, series = jax.lax.scan(step, model.end, rows, reverse=True)
+    first, series = hot_loop(lambda: jax.lax.scan(step, model.end, rows, reverse=True))
     goals, gains, on_limits, *to_go, stiffness, savings = series
     P, slopes = (jnp.concatenate([x[None], rest]) for x, rest in zip(first, to_go, strict=True))
     return Sweep(goals, gains, on_limits, P, slopes, stiffness, savings.sum())
