@@ -59,7 +59,7 @@ def swing_up(steps=100):
             jc.ilqr(plant, swing_cost, HANGING, steps=steps).controller,
             lambda _: HANGING,
         ),
-        "MPC": (jc.MPC(plant, swing_cost, horizon=40), near_hanging),
+        "MPC": (jc.MPC(plant, swing_cost, lookahead=40), near_hanging),
         "trained MLP": (trained.controller, near_hanging),
     }
     print("controller    upright of 20  mean cost")

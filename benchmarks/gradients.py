@@ -93,7 +93,7 @@ def cases():
             lambda plant, cost, p: jc.around(plant, jc.lqr, cost, jnp.array([p["angle"], 0])),
             angle=0.1,
         ),
-        "MPC": on_pendulum(lambda plant, cost, p: jc.MPC(plant, cost, horizon=15), steps=31),
+        "MPC": on_pendulum(lambda plant, cost, p: jc.MPC(plant, cost, lookahead=15), steps=31),
         "iLQR's plan": (plan, cart | {"x0": np.array([0, 0.35, 0, 0])}),
         "iLQR's second derivatives": (plan_slope, RUN | {"plant": {"length": 0.8}}),
     }

@@ -88,7 +88,7 @@ def others(system, sensed, cost):
     controllers = [
         jc.GRC(sensed, jc.OutputCost(scalar), memory=2, features=features),
         jc.AdaptiveGPC([[0.4, 1.2]], cost, jax.random.key(0), memory=2),
-        jc.MPC(system, cost, horizon=2, limits=(-1, 1)),
+        jc.MPC(system, cost, lookahead=2, limits=(-1, 1)),
         jc.around(system, jc.GPC, cost, x=[1, 0], memory=2),
         jc.lqr(system, cost),
         jc.hinf(system, cost, level=100),

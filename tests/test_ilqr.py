@@ -111,7 +111,7 @@ def test_gradients_match_finite_differences_and_a_bad_plan_fails_alone(x64):
 def test_mpc_plays_the_first_action_of_each_plan_and_needs_fewer_iterations(x64):
     A, B = random_plant(3, 2)
     plant = jc.Saturated(jc.LinearSystem(A, B), -0.3, 0.3)
-    run = jc.rollout(plant, jc.MPC(plant, COST, horizon=STEPS), COST, 0.1 * noise(8, 3))
+    run = jc.rollout(plant, jc.MPC(plant, COST, lookahead=STEPS), COST, 0.1 * noise(8, 3))
     plans = [linear_plan(A, B, x, 0.3) for x in run.states[:-1]]
     assert_allclose(run.actions, [plan.actions[0] for plan in plans], atol=1e-7)
     assert run.final.controller_state.iterations < sum(plan.iterations - 1 for plan in plans)
@@ -121,10 +121,10 @@ def test_mpc_that_cannot_converge_fails_unless_it_has_a_budget():
     plant = jc.LinearSystem(1, 1)
     cost, w = lambda x, u, t: u, np.zeros((2, 1))
     with pytest.raises(jc.DivergenceError, match="MPC"):
-        jc.rollout(plant, jc.MPC(plant, cost, horizon=2), cost, w)
+        jc.rollout(plant, jc.MPC(plant, cost, lookahead=2), cost, w)
 
     def total(x0):
-        run = jc.rollout(plant, jc.MPC(plant, cost, horizon=2, iterations=1), cost, w, x0=x0)
+        run = jc.rollout(plant, jc.MPC(plant, cost, lookahead=2, iterations=1), cost, w, x0=x0)
         return run.total_cost, run.final.controller_state.unconverged
 
     (value, unconverged), slope = jax.value_and_grad(total, has_aux=True)(jnp.ones(1))
@@ -134,7 +134,7 @@ def test_mpc_that_cannot_converge_fails_unless_it_has_a_budget():
 def test_a_gradient_through_mpc_lowers_for_accelerators_in_full_precision():
     def total(A):
         plant = jc.LinearSystem(A, np.ones((8, 1)))
-        mpc = jc.MPC(plant, cost, horizon=3, limits=(-1, 1))
+        mpc = jc.MPC(plant, cost, lookahead=3, limits=(-1, 1))
         return jc.rollout(plant, mpc, cost, np.ones((2, 8))).total_cost
 
     cost = jc.QuadraticCost(np.eye(8), 1)

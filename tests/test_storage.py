@@ -73,7 +73,7 @@ def test_a_learner_goes_on_exactly_without_compiling_again(path, compilations):
     with pytest.raises(jc.InputError, match=r"step_size.* of -0.01, but like has -0.02"):
         jc.load(path, like=(stored.with_adam(0.02), None))
     other = jc.GPC(system, cost, memory=3, optimizer=optax.sgd(1e-2))
-    with pytest.warns(UserWarning, match="may not be the code"):
+    with pytest.raises(jc.InputError, match="is not the code"):
         jc.load(path, like=(other, None))
 
 
@@ -101,8 +101,10 @@ def test_a_template_gives_the_code_and_the_file_gives_the_numbers(path):
 
 def test_a_template_with_another_function_is_noticed(path):
     jc.save(path, stored.network())
-    with pytest.warns(UserWarning, match="may not be the code"):
+    with pytest.raises(jc.InputError, match="is not the code"):
         jc.load(path, like=stored.network(activation=jax.nn.relu))
+    loaded = jc.load(path, like=stored.network(activation=jax.nn.relu), check_code=False)
+    assert_same(jax.tree.leaves(loaded), jax.tree.leaves(stored.network()))
 
     def step(a, x, u, t, b=1):
         return a * x + b * u

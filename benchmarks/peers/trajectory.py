@@ -208,11 +208,11 @@ def plan_rows(rng, name, task):
         yield Row("ilqr", "grad", name, called(jax.grad(ours), x0), peers, 1e-2)
 
 
-def mpc_rows(rng, task, horizon=20):
+def mpc_rows(rng, task, lookahead=20):
     """Balancing against gusts that reach the limits. Both start each plan from their last."""
     (step, plant, cost), x0 = jax_parts(task), np.array([0.4, 0])
-    w, idle = [0, 0.1] * rng.standard_normal((STEPS, 2)), np.zeros((horizon, 1))
-    mpc, size = jc.MPC(plant, cost, horizon=horizon), f"pendulum H={horizon} T={STEPS}"
+    w, idle = [0, 0.1] * rng.standard_normal((STEPS, 2)), np.zeros((lookahead, 1))
+    mpc, size = jc.MPC(plant, cost, lookahead=lookahead), f"pendulum H={lookahead} T={STEPS}"
 
     @jax.jit
     def replan(x, U):

@@ -28,7 +28,7 @@ from jaxctrl.controllers.quadratic import (
 )
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import Scalar, as_any_cost
-from jaxctrl.core.disturbance import Disturbance, Recorded
+from jaxctrl.core.disturbance import Disturbance
 from jaxctrl.core.system import Time
 from jaxctrl.linalg.dense import cholesky, diagonal, svd
 from jaxctrl.linalg.lyapunov import is_stable
@@ -88,7 +88,7 @@ def best_disturbance_action(
     may_pull = record.cost.has_target or not is_quadratic(record.cost)
     with_offset = may_pull if offset is None else bool(offset)
     history = History(system.observation_dim, memory, with_offset, features)
-    check_covers(len(record.w), {"system": system.steps, "forecast": history.steps})
+    check_covers(len(record.w), {"forecast": history.steps})
     nominal = nominal_run(system, design.state_cost) if with_offset else None
     loop = _Loop(design.observer, design.model.K, history, nominal)
     found = _search_policies(record, loop, design.model, offset is None and with_offset)
@@ -127,7 +127,9 @@ def _read_record(system: LinearSystem, cost: Any, w: Any, x0: Any, errors: Any) 
     as_count(len(w), "The number of rows in w", least=1)
     x0 = None if x0 is None else as_array(x0, "x0", (n,))
     errors = None if errors is None else as_series(errors, "sensor_errors", system.observation_dim)
-    return Record(system, as_any_cost(cost), w, x0, Recorded(w, errors).sensor_errors)
+    cost, sensed = as_any_cost(cost), None if errors is None else len(errors)
+    check_covers(len(w), {"system": system.steps, "cost": cost.steps, "sensor_errors": sensed})
+    return Record(system, cost, w, x0, errors)
 
 
 class _Loop(NamedTuple):
@@ -214,7 +216,7 @@ def _search_gains(
 def _action_units(record: Record, path: Path, model: QuadraticModel) -> Float[Array, "m m"]:
     """Columns of actions that each cost, by the model, about as much as a step of the run."""
     points = jnp.hstack([path.states[1:], path.actions])
-    typical = jnp.mean(jnp.sum(points @ model.weights * points, axis=1))
+    typical = jnp.sum(points @ model.weights * points) / len(points)
     typical = jnp.where(typical > 0, typical, jnp.abs(record.total(path)) / len(points))
     size = jnp.sqrt(jnp.where(typical > 0, typical, 1))
     curvature = model.curvature.mean(axis=0) if model.curvature.ndim == 3 else model.curvature

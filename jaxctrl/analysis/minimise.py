@@ -97,7 +97,7 @@ def minimise(objective: Objective, start: Float[Array, "m d"]) -> Minimum:
         curvature = choose(ok, now.curvature.learn(now.count, *moves), blank)
         promised = -at.gradient @ curvature.direction(at.gradient)
         # A promise is too small by as much as the curvature is wrong, so it must be far below eps.
-        done = ok & (promised <= eps**1.5 * jnp.abs(at.value)) | ~ok & now.stuck
+        done = ok & (promised <= eps**1.2 * jnp.abs(at.value)) | ~ok & now.stuck
         values = jnp.append(now.values[1:], now.at.value)
         done |= values[0] - at.value <= 4 * eps * jnp.abs(at.value)
         return _Search(now.count + 1, at, curvature, values, ~ok, done)

@@ -5,16 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxctrl.analysis.hindsight import best_disturbance_action
 from jaxctrl.base.errors import InputError, checked
 from jaxctrl.base.tracing import compiled
 from jaxctrl.core.controller import Controller
-from jaxctrl.core.cost import AdversarialCost
+from jaxctrl.core.cost import AdversarialCost, Scalar
 from jaxctrl.core.disturbance import Recorded
 from jaxctrl.core.rollout import Run, rollout
-from jaxctrl.core.system import System
+from jaxctrl.core.system import State, System, Time, as_system
 
 
 def regret(
@@ -36,21 +36,37 @@ def regret(
         cost: the cost of the run.
         against: a controller, or `best_disturbance_action` or `best_linear` to find one.
     """
+    if not isinstance(run, Run) or run.ok.ndim:
+        raise InputError("run must be the result of one rollout. For a batch, use jax.vmap.")
+    if not (isinstance(against, Controller) or callable(against)):
+        raise InputError("against must be a controller, or a function such as best_linear.")
     adversarial = isinstance(cost, AdversarialCost)
     needed = ["states", "costs", "disturbances", *["cost_parameters"] * adversarial]
-    needed += ["actions", "observations"] * (system.observes != "state")
+    needed += ["actions", "observations"] * (as_system(system).observes != "state")
     if missing := [name for name in needed if getattr(run, name) is None]:
         raise InputError(f"regret needs a run that recorded {missing}.")
     continued = InputError("regret needs a run from step 0, but this one continued another.")
-    paid = checked(run.costs, run.final.t == len(run.costs), continued)
+    x0, is_whole = _start(run.states, run.final.t)
+    paid = checked(run.costs, is_whole, continued)
     cost = cost.replay(run.cost_parameters) if adversarial else cost
-    w, x0 = run.disturbances, run.states[0]
+    w = met = run.disturbances
     known = {"x0": x0}
     if run.observations is not None and run.actions is not None:
         known["sensor_errors"] = sensor_errors(system, run)
+        met = Recorded(w, known["sensor_errors"])
     comparator = against if isinstance(against, Controller) else against(system, cost, w, **known)
-    other = rollout(system, comparator, cost, Recorded(w, known.get("sensor_errors")), x0=x0)
-    return jnp.cumsum((paid - other.costs).at[-1].add(run.terminal_cost - other.terminal_cost))
+    other = rollout(system, comparator, cost, met, x0=x0, record="costs")
+    return _running_excess(paid, run.terminal_cost, other.costs, other.terminal_cost)
+
+
+@jax.jit
+def _start(states: Float[Array, "T+1 n"], end: Time) -> tuple[State, Bool[Array, ""]]:
+    return states[0], end == len(states) - 1
+
+
+@jax.jit
+def _running_excess(paid: Array, end: Scalar, other: Array, other_end: Scalar) -> Array:
+    return jnp.cumsum((paid - other).at[-1:].add(end - other_end))
 
 
 @compiled

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.kernels import hot_loop
@@ -39,7 +40,7 @@ class Record(NamedTuple):
 
     def run(self, controller: Controller) -> Path:
         w = self.w if self.sensor_errors is None else Recorded(self.w, self.sensor_errors)
-        run = rollout(self.system, controller, self.cost, w, x0=self.x0, record=Path._fields)
+        run = rollout(self.system, controller, _free, w, x0=self.x0, record=Path._fields)
         return Path(run.states, run.actions)
 
     def depart(self, path: Path, K: Float[Array, "*T m n"], pushes: Actions) -> Path:
@@ -88,6 +89,10 @@ class _OffKinks(CostView):
         return self.cost.at_end(beside(x), t)
 
 
+def _free(x: State, u: Action, t: Time) -> float:
+    return 0.0
+
+
 def _each(matrix: Float[Array, "*T r c"], rows: Float[Array, "T c"]) -> Float[Array, "T r"]:
     return rows @ matrix.T if matrix.ndim == 2 else jax.vmap(times)(matrix, rows)
 
@@ -106,7 +111,7 @@ def _response(F: Float[Array, "*T n n"], pushes: Float[Array, "T n"]) -> Float[A
 
     def solve(pushes: Array, reverse: bool) -> Array:
         step, matrix = (backward, F.mT) if reverse else (forward, F)
-        rest = jnp.zeros_like(pushes[0])
+        rest = np.zeros(pushes.shape[1], pushes.dtype)
         return hot_loop(lambda: scan_schedule(step, rest, matrix, pushes, len(pushes), reverse)[1])
 
     return jax.lax.custom_linear_solve(

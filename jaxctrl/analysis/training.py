@@ -14,7 +14,7 @@ from jaxctrl.analysis.relative_adam import relative_adam
 from jaxctrl.analysis.scenarios import Scenarios
 from jaxctrl.base.checks import as_array, as_count, is_listed_array
 from jaxctrl.base.errors import DivergenceError, InputError, checked, explained
-from jaxctrl.base.tracing import as_pytree_function, choose, compiled, in_any_run
+from jaxctrl.base.tracing import as_pytree_function, choose, compiled, when
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar
 from jaxctrl.core.system import System
@@ -181,6 +181,6 @@ def _over_survivors(mean_cost: Callable, point: PyTree, count: int) -> tuple[Any
     first = *blank, everyone, jnp.bool_(True)
 
     def attempt(_: int, last: tuple) -> tuple:
-        return jax.lax.cond(in_any_run(last[3]), lambda: evaluate(last[2]), lambda: last)
+        return when(last[3], lambda: evaluate(last[2]), last)
 
     return jax.lax.fori_loop(0, 2, attempt, first)[:3]

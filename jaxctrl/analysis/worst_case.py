@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxctrl.base.checks import as_array, as_count, as_key, as_positive
 from jaxctrl.base.errors import DivergenceError, InputError, checked
 from jaxctrl.base.numerics import inverse_root, ratio
-from jaxctrl.base.tracing import cast, choose, compiled, constant, float_dtype
+from jaxctrl.base.tracing import cast, choose, compiled, constant, float_dtype, when
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import Scalar
 from jaxctrl.core.loop import check_fit
@@ -27,6 +27,8 @@ _RELAXED_SHARE, _ROAM_SHARE = 0.15, 0.6
 _ROAM_STEP, _ROAM_STREAK = 0.3, 12
 # A step this long ends where the gradient points, which for a convex cost is always a gain.
 _LONGEST_STEP = 1e3
+# The last phase ends after this many steps in a row that each gain less than this share.
+_PATIENCE, _NEGLIGIBLE = 12, 1e-5
 
 
 class WorstCase(NamedTuple):
@@ -70,7 +72,7 @@ def worst_disturbance(
         disturbance_matrix: E; by default the identity.
         x0: the first state.
         starts: how many searches to run at once, from sinusoids and from white noise.
-        iterations: the gradient steps that each gets.
+        iterations: the most gradient steps that each gets.
         key: seeds the starts.
 
     Raises:
@@ -154,8 +156,8 @@ def _ascend(
     controller's cost is full of small ridges. The third keeps only gains on the best point met.
     """
 
-    def step(carry: tuple[_Climber, _Climber], progress: Scalar) -> tuple[tuple, None]:
-        (roaming, best), relaxed = carry, relax & (progress < _RELAXED_SHARE)
+    def step(roaming: _Climber, best: _Climber, idle: Scalar, progress: Scalar) -> tuple:
+        relaxed = relax & (progress < _RELAXED_SHARE)
 
         def squares(signal: Signal) -> Array:
             each = jnp.sum(signal**2, axis=axes, keepdims=True)
@@ -179,12 +181,16 @@ def _ascend(
         reached = _Climber(trial, value, slope, goal, longer, now.streak + 1)
         shorter = jnp.where(now.streak > 1, now.length, jnp.minimum(now.length, 4) / 4)
         stayed = best._replace(length=shorter, streak=0 * shorter)
-        return (reached, choose((value > best.value) & ~relaxed, reached, stayed)), None
+        goes_on = (roam > 0) | (value > best.value + _NEGLIGIBLE * jnp.abs(best.value))
+        best = choose((value > best.value) & ~relaxed, reached, stayed)
+        return reached, best, jnp.where(goes_on, 0, idle + 1)
+
+    def unless_idle(carry: tuple, progress: Scalar) -> tuple[tuple, None]:
+        return when(carry[2] < _PATIENCE, lambda: step(*carry, progress=progress), carry), None
 
     # The first step has no slope to follow, and only rates the start.
     start *= inverse_root(jnp.sum(start**2, axis=axes, keepdims=True))
     zero = jnp.zeros_like(start[0, 0])
     first = _Climber(start, zero - jnp.inf, 0 * start, start, zero, zero)
     progress = jnp.linspace(0, 1, count + 1, dtype=start.dtype)
-    (_, best), _ = jax.lax.scan(step, (first, first), progress)
-    return best
+    return jax.lax.scan(unless_idle, (first, first, zero), progress)[0][1]

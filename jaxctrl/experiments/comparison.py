@@ -15,10 +15,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxctrl.analysis.hindsight import best_disturbance_action
 from jaxctrl.analysis.regret import regret, sensor_errors
-from jaxctrl.base.checks import as_count, check_covers
+from jaxctrl.base.checks import as_array, as_count, check_covers
 from jaxctrl.base.errors import InputError, nan_unless
 from jaxctrl.base.schedules import shortest
-from jaxctrl.base.tracing import in_any_run
+from jaxctrl.base.tracing import compiled, when
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.disturbance import Disturbance, Signal, as_disturbance
 from jaxctrl.core.loop import check_fit
@@ -106,7 +106,10 @@ def compare(
         folder, progress: as in `sweep`.
     """
     names = list(_named(controllers, "controllers"))
-    sources = {k: as_disturbance(w) for k, w in _named(disturbances, "disturbances").items()}
+    sources = {}
+    for name, w in _named(disturbances, "disturbances").items():
+        with _blaming(f"disturbance {name!r}"):
+            sources[name] = as_disturbance(w)
     steps = _read_steps(steps, sources)
     against, label = _read_comparator(against, system, cost, names)
     seeds = _read_seeds(seeds)
@@ -114,29 +117,21 @@ def compare(
         with _blaming(f"controller {name!r}"):
             check_fit(system, controller)
     for name, source in sources.items():
-        _try_out(system, name, source)
-    # A comparator must meet the same sensor noise, even where it is the state that is sensed.
-    is_noisy = any(source.has_sensor_noise for source in sources.values())
-    record = _RECORD + ("observations",) * (is_noisy or system.observes != "state")
+        with _blaming(f"disturbance {name!r}"):
+            _try_out(system, source)
+    x0 = None if x0 is None else system.admit(as_array(x0, "x0", (system.state_dim,)))
+    players = (*controllers.values(), *[against] * isinstance(against, Controller))
 
     def contest(disturbance: Int[Array, ""], seed: Int[Array, ""]) -> dict[str, Array]:
         w, key = _OneOf(tuple(sources.values()), jnp.asarray(disturbance)), jax.random.key(seed)
-
-        def play(controller: Controller) -> Run:
-            run = rollout(system, controller, cost, w, steps=steps, key=key, x0=x0, record=record)
-            # Without that state, the runs of all controllers have one structure.
-            final = dataclasses.replace(run.final, controller_state=None)
-            return dataclasses.replace(run, final=final)
-
-        played = {name: play(controller) for name, controller in controllers.items()}
-        runs = jax.tree.map(lambda *leaves: jnp.stack(leaves), *played.values())
+        runs, paid = _play(system, players, cost, w, steps, key, x0)
         if isinstance(against, str | Controller):
-            baseline = played[against] if isinstance(against, str) else play(against)
-            excess = jnp.cumsum(_payments(runs) - _payments(baseline)[None], axis=1)
-            regrets = nan_unless(baseline.ok, excess)
+            regrets = _excess(
+                paid, runs.ok, names.index(against) if isinstance(against, str) else -1
+            )
         else:
-            regrets = jnp.cumsum(_payments(runs), axis=1) - _hindsight(system, runs, cost, against)
-        return {"total_cost": runs.total_cost, "regret": regrets}
+            regrets = jnp.cumsum(paid, axis=1) - _hindsight(system, runs, cost, against)
+        return {"total_cost": runs.total_cost[: len(names)], "regret": regrets[: len(names)]}
 
     grid = {"disturbance": {name: index for index, name in enumerate(sources)}, "seed": seeds}
     return Comparison(
@@ -144,8 +139,32 @@ def compare(
     )
 
 
-def _payments(run: Run) -> Float[Array, "*runs T"]:
-    return run.costs.at[..., -1].add(run.terminal_cost)
+@compiled
+def _play(
+    system: System,
+    controllers: tuple[Controller, ...],
+    cost: Any,
+    w: "_OneOf",
+    steps: int,
+    key: PRNGKeyArray,
+    x0: State | None,
+) -> tuple[Run, Float[Array, "runs T"]]:
+    """Each controller's run, stacked, and what it paid at each step."""
+    # A comparator must meet the same sensor noise, even where it is the state that is sensed.
+    record = _RECORD + ("observations",) * (w.has_sensor_noise or system.observes != "state")
+
+    def play(controller: Controller) -> Run:
+        run = rollout(system, controller, cost, w, steps=steps, key=key, x0=x0, record=record)
+        # Without that state, the runs of all controllers have one structure.
+        return dataclasses.replace(run, final=dataclasses.replace(run.final, controller_state=None))
+
+    runs = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(play, controllers))
+    return runs, runs.costs.at[:, -1].add(runs.terminal_cost)
+
+
+@compiled
+def _excess(paid: Float[Array, "runs T"], ok: Array, baseline: int) -> Float[Array, "runs T"]:
+    return nan_unless(ok[baseline], jnp.cumsum(paid - paid[baseline][None], axis=1))
 
 
 def _hindsight(system: Any, runs: Run, cost: Any, find: Any) -> Float[Array, "runs T"]:
@@ -160,9 +179,7 @@ def _hindsight(system: Any, runs: Run, cost: Any, find: Any) -> Float[Array, "ru
     def step(last: Array, now: tuple[Run, Array]) -> tuple[Array, Array]:
         run, is_new = now
         free = dataclasses.replace(run, costs=jnp.zeros_like(last), terminal_cost=0.0)
-        paid = jax.lax.cond(
-            in_any_run(is_new), lambda: -regret(system, free, cost, find), lambda: last
-        )
+        paid = when(is_new, lambda: -regret(system, free, cost, find), last)
         return paid, paid
 
     met = jax.tree.leaves((runs.disturbances, runs.cost_parameters))
@@ -223,18 +240,14 @@ def _blaming(part: str) -> Iterator[None]:
         raise InputError(f"With {part}: {error}") from None
 
 
-def _try_out(system: System, name: str, source: Disturbance) -> None:
+@compiled
+def _try_out(system: System, source: Disturbance) -> None:
     """Refuse a disturbance that does not fit the plant."""
-
-    def first_step() -> None:
-        w, t = source.prepared(), jnp.int32(0)
-        x, u, y = map(jnp.zeros, (system.state_dim, system.action_dim, system.observation_dim))
-        state = w.init(jax.random.key(0), x)
-        w.step(state, x, w.initial_state(state, x), u, t)
-        w.corrupt(state, y, t)
-
-    with _blaming(f"disturbance {name!r}"):
-        jax.eval_shape(first_step)
+    w, t = source.prepared(), jnp.int32(0)
+    x, u, y = map(jnp.zeros, (system.state_dim, system.action_dim, system.observation_dim))
+    state = w.init(jax.random.key(0), x)
+    w.step(state, x, w.initial_state(state, x), u, t)
+    w.corrupt(state, y, t)
 
 
 def _read_comparator(against: Any, system: System, cost: Any, names: list[str]) -> tuple[Any, str]:

@@ -42,8 +42,8 @@ class QuadraticCost(Cost):
         Q = with_shape(at_step(self.Q, 2, t), "Q", x.shape * 2)
         R = with_shape(at_step(self.R, 2, t), "R", u.shape * 2)
         e = _error(x, self.reference, t)
-        stage = e @ times(Q, e) + u @ times(R, u)
-        return stage if self.S is None else stage + 2 * e @ at_step(self.S, 2, t) @ u
+        stage = _form(e, Q, e) + _form(u, R, u)
+        return stage if self.S is None else stage + 2 * _form(e, at_step(self.S, 2, t), u)
 
     def at_end(self, x: State, t: Time) -> Scalar:
         if self.terminal is None:
@@ -168,12 +168,21 @@ class SoftBounds(Cost):
         for name, value, box in ("state", x, self.state), ("action", u, self.action):
             if box is not None:
                 low, high = (per_channel(bound, f"A bound on the {name}", value) for bound in box)
-                total += jnp.sum((value - jnp.clip(value, low, high)) ** 2)
+                total += _sum((value - jnp.clip(value, low, high)) ** 2)
         return self.weight * total
 
     @property
     def has_target(self) -> bool:
         return True
+
+
+def _form(left: Array, matrix: Array, right: Array) -> Scalar:
+    return _sum(left * times(matrix, right))
+
+
+def _sum(terms: Float[Array, " size"]) -> Scalar:
+    """Over a batch, a CPU takes ten times as long to reduce short rows as to multiply them."""
+    return terms @ jnp.ones_like(terms)
 
 
 def _as_weight(weight: Any, name: str) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxctrl.base.checks import as_array, as_count, as_positive, with_shape
-from jaxctrl.base.errors import InputError, StabilityError, checked
+from jaxctrl.base.errors import InputError, StabilityError, checked, explained
 from jaxctrl.base.numerics import inverse_root
 from jaxctrl.base.tracing import as_pytree_function, compiled, settled
 from jaxctrl.core.disturbance import (
@@ -183,17 +183,22 @@ class Adversary(Disturbance):
         return Adversary(self.bound, push).through(matrix)
 
     def step(self, state: None, zero: Signal, x: State, u: Action, t: Time) -> tuple[Signal, None]:
-        if self.strategy is None and x.shape != zero.shape:
-            raise InputError("Apply the entry matrix to the Adversary itself, then scale or add.")
-        wanted = self.bound * _direction(x) if self.strategy is None else self.strategy(x, u, t)
-        wanted = with_shape(jnp.asarray(wanted, zero.dtype), "The strategy's value", zero.shape)
+        if self.strategy is None:
+            if x.shape != zero.shape:
+                raise InputError(
+                    "Apply the entry matrix to the Adversary itself, then scale or add."
+                )
+            return self.bound * _direction(x), None
+        with explained("strategy failed. It must take (x, u, t), which are traced: use jax.numpy."):
+            wanted = jnp.asarray(self.strategy(x, u, t), zero.dtype)
+        wanted = with_shape(wanted, "The strategy's value", zero.shape)
         return wanted * jnp.minimum(1, self.bound * inverse_root(wanted @ wanted)), None
 
 
 def _direction(vector: Signal) -> Signal:
-    vector = jnp.where(jnp.any(vector != 0), vector, 1)
-    vector = vector / jnp.max(jnp.abs(vector))
-    return vector / jnp.linalg.norm(vector)
+    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(vector)))  # so that no square overflows
+    vector = jnp.where(largest > 0, vector / jnp.where(largest > 0, largest, 1), 1)
+    return vector / jnp.sqrt(vector @ vector)
 
 
 def _push_through(bound: Array, matrix: Array, x: State, u: Action, t: Time) -> Signal:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool
 from jaxctrl.base.checks import as_array
 from jaxctrl.base.errors import InputError, is_violated, nan_unless
 from jaxctrl.base.numerics import inverse_root
-from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, precise, settled
+from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, precise, settled, when
 from jaxctrl.core.system import Action, Observation, State, System, as_system
 from jaxctrl.linalg.box import pushed_out
 from jaxctrl.linalg.dense import pseudo_inverse
@@ -84,7 +84,8 @@ def _newton(system: System, x: State, start: Action) -> Action:
     """Gauss-Newton steps on the drift, in the actions that no limit stops."""
     limits, lengths = unsaturated(system)[1], 0.5 ** jnp.arange(_LENGTHS, dtype=x.dtype)
 
-    def improve(_: int, u: Action) -> Action:
+    def improve(u: Action) -> tuple[Action, Bool[Array, ""]]:
+        """The next action, and whether this one's drift was more than rounding."""
         drift, B = _drift(system, x, u), jax.jacfwd(_drift, 2)(system, x, u)
         unit = inverse_root(jnp.sum(B**2, axis=0))
         if limits is not None:
@@ -93,6 +94,11 @@ def _newton(system: System, x: State, start: Action) -> Action:
         # A full step can leave the domain of a force like sqrt(u).
         trials = jax.vmap(lambda length: clip(u - length * step, limits))(lengths)
         drifts = jax.vmap(_drift, (None, None, 0))(*constant((system, x, trials)))
-        return trials[jnp.argmax(jnp.isfinite(drifts).all(axis=1))]
+        rounding = 4 * jnp.finfo(x.dtype).eps * (jnp.abs(x) + jnp.abs(B) @ jnp.abs(u))
+        return trials[jnp.argmax(jnp.isfinite(drifts).all(axis=1))], (abs(drift) > rounding).any()
 
-    return system.actuate(jax.lax.fori_loop(0, _NEWTON_STEPS, improve, clip(start, limits)))
+    def iterate(_: int, last: tuple[Action, Array]) -> tuple[Action, Array]:
+        return when(last[1], lambda: improve(last[0]), last)
+
+    first = clip(start, limits), jnp.bool_(True)
+    return system.actuate(jax.lax.fori_loop(0, _NEWTON_STEPS, iterate, first)[0])

@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from jaxctrl.base.checks import as_array, as_count, as_series, check_covers
+from jaxctrl.base.checks import as_count, as_series, check_covers, read_array
 from jaxctrl.base.errors import InputError, checked, is_traced
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.core.system import Action, State, System, Time, as_system
@@ -31,14 +32,14 @@ def linearize(system: System, x: Any = None, u: Any = None, *, t: Any = 0) -> Li
     """
     system = unsaturated(as_system(system))[0]
     n, m = system.state_dim, system.action_dim
-    x = as_array(jnp.zeros(n, float_dtype(system)) if x is None else x, "x", (n,), ("T", n))
-    u = jnp.zeros((*x.shape[:-1], m), x.dtype) if u is None else u
-    u = as_array(u, "u", (m,)) if x.ndim == 1 else as_series(u, "u", m)
+    x = read_array(np.zeros(n, float_dtype(system)) if x is None else x, "x", (n,), ("T", n))
+    u = np.zeros((*x.shape[:-1], m), x.dtype) if u is None else u
+    u = read_array(u, "u", (m,)) if x.ndim == 1 else as_series(u, "u", m)
     if x.ndim == 2 and len(x) - len(u) not in (0, 1):
         raise InputError(f"u has {len(u)} rows, so x needs that or one more, but has {len(x)}.")
     if not is_traced(t):
         check_covers(as_count(t, "t") + (len(u) if x.ndim == 2 else 1), {"system": system.steps})
-    (A, B, C, D), finite = _jacobians(system, x, u, jnp.int32(t))
+    (A, B, C, D), finite = _jacobians(system, x, u, t if is_traced(t) else np.int32(t))
     error = InputError("The plant's derivative is not finite there. Choose a point off its kinks.")
     return LinearSystem(*checked((A, B, C, D), finite, error), dt=getattr(system, "dt", None))
 
@@ -47,7 +48,7 @@ def linearize(system: System, x: Any = None, u: Any = None, *, t: Any = 0) -> Li
 @compiled
 def _jacobians(system: System, x: Array, u: Array, t: Time) -> tuple[tuple, Array]:
     system, x, u = cast((system, x, u), float_dtype((system, x, u)))
-    late = system.observes == "late output"
+    t, late = jnp.int32(t), system.observes == "late output"
 
     def respond(x: State, u: Action, t: Time) -> tuple[State, Array]:
         return system.step(x, u, jnp.zeros_like(x), t), system.observe(x, u if late else None, t)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_count, as_positive
 from jaxctrl.base.errors import InputError
-from jaxctrl.base.tracing import precise, settled
+from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.models.linear_system import LinearSystem
 
 
@@ -24,7 +24,6 @@ def double_integrator(dt: Any = None) -> LinearSystem:
 
 
 @settled
-@precise
 def mass_spring_chain(
     masses: int,
     *,
@@ -41,18 +40,22 @@ def mass_spring_chain(
     mass and the link on its wall side.
     """
     count = as_count(masses, "masses", least=1)
-    inertia = _each(mass, "mass", count)[:, None]
+    mass, forces = _each(mass, "mass", count), _selection(actuated, "actuated", count)
+    stiffness = _each(stiffness, "stiffness", count, or_zero=True)
+    damping = _each(damping, "damping", count, or_zero=True)
+    return LinearSystem.from_continuous(*_chain(mass, stiffness, damping, forces), dt=dt)
+
+
+@compiled
+def _chain(mass: Array, stiffness: Array, damping: Array, forces: Array) -> tuple[Array, Array]:
+    count, inertia = len(forces), mass.reshape(-1, 1)
     stretch = np.eye(count) - np.eye(count, k=-1)
-    springs = _network(stretch, _each(stiffness, "stiffness", count, or_zero=True))
-    dampers = _network(stretch, _each(damping, "damping", count, or_zero=True))
-    forces = _selection(actuated, "actuated", count) / inertia
-    zero = jnp.zeros_like(springs)
-    A = jnp.block([[zero, jnp.eye(count)], [-springs / inertia, -dampers / inertia]])
-    return LinearSystem.from_continuous(A, jnp.vstack([jnp.zeros_like(forces), forces]), dt=dt)
+    springs, dampers = (_network(stretch, each) / inertia for each in (stiffness, damping))
+    A = jnp.block([[jnp.zeros_like(springs), jnp.eye(count)], [-springs, -dampers]])
+    return A, jnp.vstack([jnp.zeros_like(forces), forces / inertia])
 
 
 @settled
-@precise
 def thermal_building(
     zones: int,
     *,
@@ -72,12 +75,19 @@ def thermal_building(
     inner wall. An outdoor temperature above the same level enters as `w = (1 - A.sum(1)) T_out`.
     """
     count = as_count(zones, "zones", least=1)
-    storage = _each(capacity, "capacity", count)[:, None]
-    walls = _each(partition, "partition", count - 1, or_zero=True)
-    outward = jnp.diag(_each(envelope, "envelope", count, or_zero=True))
-    losses = outward + _network(np.diff(np.eye(count), axis=0), walls)
-    heaters = 1000 * _selection(heated, "heated", count)
-    return LinearSystem.from_continuous(-losses / storage, heaters / storage, dt=dt)
+    capacity, heaters = _each(capacity, "capacity", count), _selection(heated, "heated", count)
+    envelope = _each(envelope, "envelope", count, or_zero=True)
+    partition = _each(partition, "partition", count - 1, or_zero=True)
+    return LinearSystem.from_continuous(*_building(capacity, envelope, partition, heaters), dt=dt)
+
+
+@compiled
+def _building(
+    capacity: Array, envelope: Array, partition: Array, heaters: Array
+) -> tuple[Array, Array]:
+    rooms, storage = np.eye(len(heaters)), capacity.reshape(-1, 1)
+    losses = _network(rooms, envelope) + _network(np.diff(rooms, axis=0), partition)
+    return -losses / storage, 1000 * heaters / storage
 
 
 def three_state_benchmark() -> LinearSystem:
@@ -89,13 +99,13 @@ def three_state_benchmark() -> LinearSystem:
     return LinearSystem(1.01 * np.eye(3) + 0.01 * (np.eye(3, k=1) + np.eye(3, k=-1)), np.eye(3))
 
 
-def _each(value: Any, name: str, count: int, or_zero: bool = False) -> Float[Array, " count"]:
-    return jnp.broadcast_to(as_positive(value, name, (), (count,), or_zero=or_zero), count)
+def _each(value: Any, name: str, count: int, or_zero: bool = False) -> Float[Array, "*count"]:
+    return as_positive(value, name, (), (count,), or_zero=or_zero)
 
 
 def _network(differences: np.ndarray, strengths: Array) -> Float[Array, "count count"]:
     """The Laplacian of links that each resist one row of `differences`."""
-    return jnp.matmul(differences.T, strengths[:, None] * differences)
+    return jnp.matmul(differences.T, strengths.reshape(-1, 1) * differences)
 
 
 def _selection(indices: Any, name: str, count: int) -> np.ndarray:

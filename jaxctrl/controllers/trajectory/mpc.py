@@ -37,7 +37,7 @@ class MPC(Controller):
     Args:
         system: the controller's model. The plant's state must be seen.
         cost: a smooth cost. Its terminal part is charged at the end of each plan.
-        horizon: how many steps a plan covers. What varies in time holds its last value.
+        lookahead: how many steps a plan covers. What varies in time holds its last value.
         limits: a pair (low, high) that bounds the actions, as do those of a `Saturated` model.
         iterations: a budget for each step, after which it plays the best plan so far. Its state
             counts those steps in `unconverged`, and their derivatives are NaN. Without a budget, a
@@ -47,7 +47,7 @@ class MPC(Controller):
     system: System
     cost: Cost
     limits: Limits | None
-    horizon: int = eqx.field(static=True)
+    lookahead: int = eqx.field(static=True)
     iterations: int | None = eqx.field(static=True)
 
     def __init__(
@@ -55,12 +55,12 @@ class MPC(Controller):
         system: System,
         cost: Any,
         *,
-        horizon: int,
+        lookahead: int,
         limits: Any = None,
         iterations: int | None = None,
     ):
         self.system, self.cost, self.limits = read_problem(system, cost, limits)
-        self.horizon = as_count(horizon, "horizon", least=1)
+        self.lookahead = as_count(lookahead, "lookahead", least=1)
         self.iterations = None if iterations is None else as_count(iterations, "iterations", 1)
 
     @property
@@ -77,11 +77,11 @@ class MPC(Controller):
 
     def init(self) -> MPCState:
         (n, m), dtype, zero = self.dims, float_dtype(self.system), jnp.int32(0)
-        plan = first_guess(jnp.zeros(n, dtype), jnp.zeros((self.horizon, m), dtype))
+        plan = first_guess(jnp.zeros(n, dtype), jnp.zeros((self.lookahead, m), dtype))
         return MPCState(plan, jnp.bool_(False), jnp.zeros((), dtype), zero, zero)
 
     def act(self, state: MPCState, observation: State, t: Time) -> tuple[Action, MPCState]:
-        problem = pose(self.system, self.cost, self.limits, observation, t, self.horizon)
+        problem = pose(self.system, self.cost, self.limits, observation, t, self.lookahead)
         found, ok = search(
             *constant((problem, state.plan)),
             self.iterations or MOST_ITERATIONS,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from jaxctrl.experiments.storage.archive import as_path, is_key, read_archive
 Node = dict[str, Any]
 
 
-def load(path: str | os.PathLike[str], *, like: PyTree = None) -> Any:
+def load(path: str | os.PathLike[str], *, like: PyTree = None, check_code: bool = True) -> Any:
     """Restore a saved value exactly. Nothing that the file names is imported or called.
 
     Args:
@@ -26,6 +25,8 @@ def load(path: str | os.PathLike[str], *, like: PyTree = None) -> Any:
         like: a value built the same way, which supplies the functions, optax transformations and
             classes of your own that no file holds. Its arrays are not used. Any part of it may be
             None or left out of a dict, to take that part from the file alone.
+        check_code: whether the template's functions must have the names, and have captured the
+            numbers, that the saved ones did. Their bodies and globals are never compared.
 
     Raises:
         InputError: the file is damaged, foreign or newer, needs a template, or does not match it.
@@ -40,7 +41,7 @@ def load(path: str | os.PathLike[str], *, like: PyTree = None) -> Any:
             f"up to version {nodes.VERSION}. Upgrade jaxctrl."
         )
     try:
-        return _Reader(source, arrays).decode(header["tree"], "value", like)
+        return _Reader(source, arrays, check_code).decode(header["tree"], "value", like)
     except InputError:
         raise
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
@@ -51,6 +52,7 @@ def load(path: str | os.PathLike[str], *, like: PyTree = None) -> Any:
 class _Reader:
     source: Path
     arrays: dict[str, np.ndarray]
+    check_code: bool
 
     def decode(self, node: Node, path: str, like: Any) -> Any:
         if "parts" in node:
@@ -110,15 +112,17 @@ class _Reader:
         fits = guides.keys() <= keys if kind == "dict" else guides.keys() == keys
         if kind != "record" and not fits:
             raise self._mismatch(path, f"the parts {list(keys)}", f"{list(guides)}")
-        if "settings" in node:
+        if "settings" in node and self.check_code:
             self._check_settings(node["settings"], nodes.settings_of(like), path)
         return guides
 
     def _check_settings(self, stored: Node, given: Node, path: str) -> None:
-        if stored.keys() != given.keys():  # other code, or only another version of it
-            message = f"{path} in like may not be the code that {self.source} was saved with."
-            warnings.warn(message, stacklevel=2)
-            return
+        if stored.keys() != given.keys():
+            raise InputError(
+                f"{path} in like is not the code that {self.source} was saved with: only one has "
+                f"{sorted(stored.keys() ^ given.keys())[:4]}. If that code has only been renamed "
+                "or upgraded, pass check_code=False."
+            )
         for name, values in stored.items():
             if values != given[name]:
                 raise self._mismatch(path, f"{name} of {', '.join(values)}", ", ".join(given[name]))

@@ -11,6 +11,7 @@ A file is a tree of nodes, each a JSON object with a `kind`:
 """
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterator
 from types import FunctionType
@@ -50,9 +51,15 @@ def package_of(cls: Any) -> str | None:
 
 def classes_named(package: Any, name: str) -> set[Any]:
     """The package's records of this name. It looks among loaded modules, and imports nothing."""
-    modules = [m for key, m in list(sys.modules.items()) if key.partition(".")[0] == package]
-    found = [vars(module).get(name) for module in modules if package in _PACKAGES]
+    found = [vars(module).get(name) for module in _modules(package, len(sys.modules))]
     return {cls for cls in found if is_record_class(cls) and package_of(cls) == package}
+
+
+@functools.lru_cache(maxsize=len(_PACKAGES))
+def _modules(package: Any, loaded: int) -> list[Any]:
+    """The count of all loaded modules is there to tell when the answer is stale."""
+    named = list(sys.modules.items()) if package in _PACKAGES else []
+    return [module for key, module in named if key.partition(".")[0] == package]
 
 
 def take_apart(value: Any) -> tuple[str, dict[Any, Any]]:

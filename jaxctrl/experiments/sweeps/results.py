@@ -1,7 +1,9 @@
 """The arrays that a sweep fills in, and the Dataset that they become."""
 
+import functools
 import math
 import os
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     import xarray
 
 _MEMORY_SHARE = 0.75
+_ROOT = Path("/")
 _AXIS_BYTES = 32  # for each value: its label, its position and its copies
 
 
@@ -24,16 +27,29 @@ def check_room(sizes: dict[str, int], run_bytes: int) -> None:
     """Refuse a grid whose results this machine cannot hold."""
     if not hasattr(os, "sysconf"):  # on Windows the allocation itself fails at once
         return
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_group_limits(_ROOT)])
     runs = math.prod(sizes.values())
     needed = runs * run_bytes + _AXIS_BYTES * sum(sizes.values())
     if needed > _MEMORY_SHARE * memory:
         axes = " x ".join(f"{size:,} {name}" for name, size in sizes.items())
         raise InputError(
             f"The grid has {runs:,} runs ({axes}), whose results need at least "
-            f"{needed / 1e9:,.1f} GB, but this machine has {memory / 1e9:.1f} GB. Return less from "
-            "each run, average inside the function, or split the grid."
+            f"{needed / 1e9:,.1f} GB, but this process may use {memory / 1e9:.1f} GB. Return "
+            "less from each run, average inside the function, or split the grid."
         )
+
+
+@functools.cache
+def _group_limits(root: Path) -> list[int]:
+    """The bytes that a container or a job allows, in either version of Linux's control groups."""
+    listing, mount, files = root / "proc/self/cgroup", root / "sys/fs/cgroup", []
+    for line in listing.read_text().splitlines() if os.path.exists(listing) else ():
+        _, kind, path = line.split(":", 2)
+        if kind in ("", "memory"):
+            group, name = PurePosixPath(path[1:]), "memory.limit_in_bytes" if kind else "memory.max"
+            files += [mount / kind / folder / name for folder in (group, *group.parents)]
+    limits = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
+    return [int(limit) for limit in limits if limit.isdigit()]
 
 
 def bytes_of(outputs: dict[str, Any]) -> int:
