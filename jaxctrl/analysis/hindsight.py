@@ -114,6 +114,10 @@ def best_linear(
     are those of `best_disturbance_action`.
     """
     record = _read_record(as_time_invariant(system), cost, w, x0, sensor_errors)
+    if system.observes != "state":
+        raise InputError(
+            "A gain needs the state, but system has outputs. Use best_disturbance_action."
+        )
     model = quadratic_model(system, on_state(system, record.cost))
     found = _search_gains(record, model, as_count(starts, "starts", least=1))
     return LinearController(checked(*found, DivergenceError(_UNSETTLED)))

@@ -22,7 +22,8 @@ class ModuleController(Controller):
 
     Args:
         module: an Equinox module or a function, of the state or of an output seen before acting.
-        memory: the first memory, which is any pytree of arrays.
+        memory: the first memory, which is any pytree of arrays. They become floats, but for Python
+            integers and JAX's own integers, bools and keys.
     """
 
     _module: Packed
@@ -69,7 +70,8 @@ class ModuleController(Controller):
 
 
 def _as_memory(value: Any) -> Array:
-    return as_array(value, "memory") if is_listed_array(value) else jnp.asarray(value)
+    is_exact = isinstance(value, int | jax.Array) and not eqx.is_inexact_array(value)
+    return jnp.asarray(value) if is_exact else as_array(value, "memory", allow="inf")
 
 
 class _Recurrent(eqx.Module):

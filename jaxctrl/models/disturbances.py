@@ -122,6 +122,7 @@ class Autoregressive(_Filtered):
 
     def __init__(self, coefficients: Any, std: Any = 1.0):
         coefficients = as_array(coefficients, "coefficients", ("order",))
+        as_count(len(coefficients), "The number of coefficients", least=1)
         error = StabilityError(
             "These coefficients make a process that does not settle. They are the right-hand side "
             "of w_t = c[0] w_{t-1} + c[1] w_{t-2} + ...; for a unit root use RandomWalk."
@@ -144,7 +145,8 @@ class Switching(Disturbance):
     every: Array
 
     def __init__(self, regimes: Sequence[Any], every: int):
-        as_count(len(regimes), "The number of regimes", least=1)
+        if not isinstance(regimes, list | tuple) or not regimes:
+            raise InputError("regimes must be a list of one or more disturbances.")
         self.regimes = Sum(tuple(as_disturbance(regime) for regime in regimes))
         self.every = jnp.int32(as_count(every, "every", least=1))
 

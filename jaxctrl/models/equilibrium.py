@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool
 from jaxctrl.base.checks import as_array
 from jaxctrl.base.errors import InputError, is_violated, nan_unless
 from jaxctrl.base.numerics import inverse_root
-from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, precise, settled, when
+from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, precise, when
 from jaxctrl.core.system import Action, Observation, State, System, as_system
 from jaxctrl.linalg.box import pushed_out
 from jaxctrl.linalg.dense import pseudo_inverse
@@ -39,7 +39,6 @@ def equilibrium(system: System, x: Any, u: Any) -> tuple[State, Action, Observat
     return nan_unless(rests, (x, u, y))
 
 
-@settled
 @compiled
 def _rest(system: System, x: State, u: Action | None) -> tuple[Array, ...]:
     """The point, its applied action and observation, its drift, and whether that is negligible."""

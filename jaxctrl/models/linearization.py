@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxctrl.base.checks import as_count, as_series, check_covers, read_array
 from jaxctrl.base.errors import InputError, checked, is_traced
-from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
+from jaxctrl.base.tracing import cast, compiled, float_dtype
 from jaxctrl.core.system import Action, State, System, Time, as_system
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.saturation import unsaturated
@@ -37,14 +37,14 @@ def linearize(system: System, x: Any = None, u: Any = None, *, t: Any = 0) -> Li
     u = read_array(u, "u", (m,)) if x.ndim == 1 else as_series(u, "u", m)
     if x.ndim == 2 and len(x) - len(u) not in (0, 1):
         raise InputError(f"u has {len(u)} rows, so x needs that or one more, but has {len(x)}.")
+    rows = as_count(len(u), "The number of rows in u", least=1) if x.ndim == 2 else 1
     if not is_traced(t):
-        check_covers(as_count(t, "t") + (len(u) if x.ndim == 2 else 1), {"system": system.steps})
+        check_covers(as_count(t, "t") + rows, {"system": system.steps})
     (A, B, C, D), finite = _jacobians(system, x, u, t if is_traced(t) else np.int32(t))
     error = InputError("The plant's derivative is not finite there. Choose a point off its kinks.")
     return LinearSystem(*checked((A, B, C, D), finite, error), dt=getattr(system, "dt", None))
 
 
-@settled
 @compiled
 def _jacobians(system: System, x: Array, u: Array, t: Time) -> tuple[tuple, Array]:
     system, x, u = cast((system, x, u), float_dtype((system, x, u)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxctrl.base.checks import as_positive
+from jaxctrl.base.checks import as_count, as_positive
 from jaxctrl.base.errors import InputError, checked
 from jaxctrl.base.tracing import settled
 from jaxctrl.core.cost import Scalar
@@ -111,6 +111,7 @@ def _sampled(
     ode: Function, n: int, params: Any, rate: Scalar, dt: Any, substeps: int, output: Any
 ) -> NonlinearSystem:
     """The plant, unless its fastest mode, of this `rate`, is too fast for the integrator."""
+    substeps = as_count(substeps, "substeps", least=1)
     system = NonlinearSystem.from_continuous(
         ode, n, 1, dt=dt, substeps=substeps, params=params, output=output
     )

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from jaxctrl.base.checks import as_box
+from jaxctrl.base.errors import InputError, checked
 from jaxctrl.core.disturbance import per_channel
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time, as_system
 
@@ -22,11 +25,7 @@ class Saturated(System):
     limits: Limits
 
     def __init__(self, system: System, low: Any, high: Any):
-        box, like = as_box((low, high), "The actuator"), jnp.zeros(as_system(system).action_dim)
-        assert box is not None
-        low, high = (per_channel(bound, "A limit", like) for bound in box)
-        self.system, inner = unsaturated(system)
-        self.limits = (low, high) if inner is None else (clip(low, inner), clip(high, inner))
+        self.system, self.limits = within(system, (low, high), "The actuator")
 
     @property
     def state_dim(self) -> int:
@@ -59,6 +58,22 @@ class Saturated(System):
 
     def actuate(self, u: Action) -> Action:
         return self.system.actuate(clip(u, self.limits))
+
+
+def within(system: Any, box: Any, name: str) -> tuple[System, Any]:
+    """The plant behind any actuator limits, and what they leave of a pair (low, high) or None."""
+    system, inner = unsaturated(as_system(system))
+    if (box := as_box(box, name)) is None:
+        return system, inner
+    like, ends = jnp.empty(system.action_dim), zip(box, ("low", "high"), strict=True)
+    low, high = (clip(per_channel(end, f"{name}'s {side}", like), inner) for end, side in ends)
+    error = InputError(f"{name} must leave some finite action, but low is inf or high is -inf.")
+    return system, checked((low, high), _leaves_room(low, high), error)
+
+
+@jax.jit
+def _leaves_room(low: Action, high: Action) -> Array:
+    return (low < jnp.inf) & (high > -jnp.inf)
 
 
 def unsaturated(system: Any) -> tuple[Any, Limits | None]:

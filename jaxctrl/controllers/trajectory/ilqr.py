@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxctrl.base.checks import as_array, as_box, as_count, as_series, check_covers, with_shape
+from jaxctrl.base.checks import as_array, as_count, as_series, check_covers, with_shape
 from jaxctrl.base.errors import DivergenceError, InputError, is_traced, nan_unless
 from jaxctrl.base.numerics import times
 from jaxctrl.base.tracing import cast, compiled, constant, float_dtype
@@ -18,7 +18,7 @@ from jaxctrl.controllers.trajectory.problem import Actions, States, first_guess,
 from jaxctrl.controllers.trajectory.search import search
 from jaxctrl.core.cost import Cost, Scalar, as_any_cost
 from jaxctrl.core.system import System, as_system
-from jaxctrl.models.saturation import Limits, Saturated, unsaturated
+from jaxctrl.models.saturation import Limits, within
 
 MOST_ITERATIONS = 1000
 
@@ -82,7 +82,8 @@ def ilqr(
     if steps is None and guess is None:
         raise InputError("ilqr needs a horizon: pass steps, or a guess with a row for each step.")
     guess = None if guess is None else as_series(guess, "guess", m)
-    steps = as_count(len(guess) if steps is None and guess is not None else steps, "steps", least=1)
+    rows = None if guess is None else as_count(len(guess), "The number of rows in guess", least=1)
+    steps = as_count(rows if steps is None else steps, "steps", least=1)
     guess = None if guess is None else with_shape(guess, "guess", (steps, m))
     check_covers(steps, {"system": system.steps, "cost": cost.steps})
     iterations = as_count(iterations, "iterations", least=1)
@@ -105,8 +106,7 @@ def read_problem(system: Any, cost: Any, limits: Any) -> tuple[System, Cost, Lim
     """The plant behind any saturation, the cost, and the limits that apply to the actions."""
     if as_system(system).action_dim == 0:
         raise InputError("system has no inputs to control it with.")
-    box = as_box(limits, "limits")
-    system, limits = unsaturated(system if box is None else Saturated(system, *box))
+    system, limits = within(system, limits, "limits")
     return system, as_any_cost(cost), limits
 
 

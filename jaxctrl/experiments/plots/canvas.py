@@ -42,7 +42,12 @@ def by_name(given: Any) -> Mapping[Any, Any]:
 def read(value: Any, name: str, *shapes: Shape) -> np.ndarray:
     """A float64 array of one of these shapes. NaN is allowed, and drawn as a gap."""
     try:
-        array = np.ma.filled(np.ma.asarray(value, float), np.nan)
+        is_complex, array = np.iscomplexobj(value), np.ma.asarray(value).real.astype(float)
     except (TypeError, ValueError):
         raise InputError(f"{name} must be an array, but is a {type(value).__name__}.") from None
+    if is_complex or array.size == 0:
+        raise InputError(
+            f"{name} must hold real numbers, but is {'complex' if is_complex else 'empty'}."
+        )
+    array = np.ma.filled(array, np.nan)
     return np.asarray(with_shape(array, name, *shapes))  # pyright: ignore[reportArgumentType]

@@ -80,9 +80,10 @@ def beliefs(
         truth: a run's `states`, with or without the last.
         channels: as in `trajectories`.
     """
-    means = read(means, "means", ("T", "n"))
+    covariances = read(covariances, "covariances", ("T", "n", "n"))
+    means = read(means, "means", covariances.shape[:2])
     steps, n = means.shape
-    spread = 2 * np.sqrt(read(covariances, "covariances", (steps, n, n)).diagonal(0, 1, 2))
+    spread = 2 * np.sqrt(covariances.diagonal(0, 1, 2))
     truth = None if truth is None else read(truth, "truth", (steps, n), (steps + 1, n))[:steps]
     chosen, ax = _channels(channels, n, "x"), axes_or_new(ax)
     for name, index in chosen.items():
