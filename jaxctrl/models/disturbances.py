@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxctrl.base.checks import as_array, as_count, as_positive, with_shape
-from jaxctrl.base.errors import InputError, StabilityError, checked
+from jaxctrl.base.errors import InputError, StabilityError, checked, explained
 from jaxctrl.base.numerics import inverse_root
 from jaxctrl.base.tracing import as_pytree_function, compiled, settled
 from jaxctrl.core.disturbance import (
@@ -122,6 +122,7 @@ class Autoregressive(_Filtered):
 
     def __init__(self, coefficients: Any, std: Any = 1.0):
         coefficients = as_array(coefficients, "coefficients", ("order",))
+        as_count(len(coefficients), "The number of coefficients", least=1)
         error = StabilityError(
             "These coefficients make a process that does not settle. They are the right-hand side "
             "of w_t = c[0] w_{t-1} + c[1] w_{t-2} + ...; for a unit root use RandomWalk."
@@ -144,7 +145,8 @@ class Switching(Disturbance):
     every: Array
 
     def __init__(self, regimes: Sequence[Any], every: int):
-        as_count(len(regimes), "The number of regimes", least=1)
+        if not isinstance(regimes, list | tuple) or not regimes:
+            raise InputError("regimes must be a list of one or more disturbances.")
         self.regimes = Sum(tuple(as_disturbance(regime) for regime in regimes))
         self.every = jnp.int32(as_count(every, "every", least=1))
 
@@ -183,17 +185,22 @@ class Adversary(Disturbance):
         return Adversary(self.bound, push).through(matrix)
 
     def step(self, state: None, zero: Signal, x: State, u: Action, t: Time) -> tuple[Signal, None]:
-        if self.strategy is None and x.shape != zero.shape:
-            raise InputError("Apply the entry matrix to the Adversary itself, then scale or add.")
-        wanted = self.bound * _direction(x) if self.strategy is None else self.strategy(x, u, t)
-        wanted = with_shape(jnp.asarray(wanted, zero.dtype), "The strategy's value", zero.shape)
+        if self.strategy is None:
+            if x.shape != zero.shape:
+                raise InputError(
+                    "Apply the entry matrix to the Adversary itself, then scale or add."
+                )
+            return self.bound * _direction(x), None
+        with explained("strategy failed. It must take (x, u, t), which are traced: use jax.numpy."):
+            wanted = jnp.asarray(self.strategy(x, u, t), zero.dtype)
+        wanted = with_shape(wanted, "The strategy's value", zero.shape)
         return wanted * jnp.minimum(1, self.bound * inverse_root(wanted @ wanted)), None
 
 
 def _direction(vector: Signal) -> Signal:
-    vector = jnp.where(jnp.any(vector != 0), vector, 1)
-    vector = vector / jnp.max(jnp.abs(vector))
-    return vector / jnp.linalg.norm(vector)
+    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(vector)))  # so that no square overflows
+    vector = jnp.where(largest > 0, vector / jnp.where(largest > 0, largest, 1), 1)
+    return vector / jnp.sqrt(vector @ vector)
 
 
 def _push_through(bound: Array, matrix: Array, x: State, u: Action, t: Time) -> Signal:
