@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
-HELPERS = {"__init__", "__main__", "peer_jax_sysid", "shared"}
+HELPERS = {"__init__", "__main__", "shared"}
 MACHINE = "from benchmarks import shared; print(shared.machine())"
 
 

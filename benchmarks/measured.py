@@ -1,17 +1,19 @@
-"""Identify the measured records, and compare the fit and the time with the peers'."""
+"""Identify the measured records, and compare the fit and the time with the peers'.
+
+SIPPY and jax-sysid are run too if `JAXCTRL_SYSID_PYTHON` names a Python that has them.
+"""
 
 import argparse
-import json
-import subprocess
+import functools
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 import scipy.signal
 
 import jaxctrl as jc
 from benchmarks import shared
+from benchmarks.peers import _identifiers
 
 # Each record's order, and the reference fits of python-control's ERA, SIPPY's N4SID and jax-sysid.
 RECORDS = {
@@ -41,23 +43,15 @@ def split(name):
     return u[:cut], y[:cut], score
 
 
-def jax_sysid(python, u, y, order):
-    task = json.dumps({"inputs": u.tolist(), "outputs": y.tolist(), "order": order})
-    command = [python, Path(__file__).with_name("peer_jax_sysid.py")]
-    done = subprocess.run(command, input=task, capture_output=True, text=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer", help="a Python that has jax-sysid installed")
     parser.add_argument("--choose-order", action="store_true")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "This record looks like that of an unstable plant")
     print(shared.machine())
-    print(
-        "record          order    fit  best peer  first s   warm s  jax-sysid: fit  warm s  ratio"
-    )
+    methods = _identifiers.METHODS if _identifiers.PYTHON else ()
+    heads = "".join(f"{method:>11}: fit  warm s" for method in methods)
+    print(f"record          order    fit  best peer  first s   warm s{heads}")
     fits = []
     for name, (order, peers) in RECORDS.items():
         u, y, score = split(name)
@@ -68,10 +62,9 @@ def main():
         fits.append(score(system.A, system.B, system.C, system.D))
         row = f"{name:15}{system.state_dim:6}{fits[-1]:7.2f}{np.nanmax(peers):11.1f}"
         row += f"{first:9.1f}{warm:9.3f}"
-        if options.peer:
-            peer = jax_sysid(options.peer, u, y, order)
-            seconds = peer["seconds"]
-            row += f"{score(*peer['matrices']):16.1f}{seconds:8.2f}{seconds / warm:7.1f}"
+        for method in methods:
+            call = functools.partial(_identifiers.fit, method, u, y, order)
+            row += f"{score(*call()):16.4g}{shared.race({method: call}, 1)[method]:8.3f}"
         print(row, flush=True)
     means = np.nan_to_num([peers for _, peers in RECORDS.values()]).mean(axis=0)
     print(
