@@ -55,20 +55,20 @@ class TwoStepSolution(NamedTuple):
 
 @settled
 def two_step_cost(
-    plant: BilinearSystem, cost: Any, noise: GaussianNoise, action: Any
+    system: BilinearSystem, cost: Any, noise: GaussianNoise, action: Any
 ) -> TwoStepCost:
     """The expected cost of two steps from the noise's prior: this action, and then the best one."""
-    problem = belief_problem(plant, cost, noise, 2)
-    return _cost(problem, as_cost(cost), as_array(action, "action", (plant.action_dim,)))
+    problem = belief_problem(system, cost, noise, 2)
+    return _cost(problem, as_cost(cost), as_array(action, "action", (system.action_dim,)))
 
 
 @settled
-def two_step_solution(plant: BilinearSystem, cost: Any, noise: GaussianNoise) -> TwoStepSolution:
+def two_step_solution(system: BilinearSystem, cost: Any, noise: GaussianNoise) -> TwoStepSolution:
     """Every critical point of `two_step_cost`, for one state, one input and one noisy output."""
-    problem = belief_problem(plant, cost, noise, 2)
-    if plant.Cu.shape != (1, 1, 1):
+    problem = belief_problem(system, cost, noise, 2)
+    if system.Cu.shape != (1, 1, 1):
         raise InputError(
-            f"The solution is for a scalar plant, but Cu has shape {plant.Cu.shape}. Use "
+            f"The solution is for a scalar plant, but Cu has shape {system.Cu.shape}. Use "
             "BeliefPlanner with steps=2, or minimise two_step_cost."
         )
     error = InputError("Without measurement noise no action is best. Give a positive variance.")
@@ -77,21 +77,21 @@ def two_step_solution(plant: BilinearSystem, cost: Any, noise: GaussianNoise) ->
 
 @compiled
 def _cost(problem: BeliefProblem, cost: Cost, u: Action) -> TwoStepCost:
-    plant, mean, S = problem.plant, problem.initial_mean, problem.initial_covariance
-    A, P, (cost, u) = plant.A, problem.schedule.P, cast((cost, u), plant.A.dtype)
+    system, mean, S = problem.system, problem.initial_mean, problem.initial_covariance
+    A, P, (cost, u) = system.A, problem.schedule.P, cast((cost, u), system.A.dtype)
     first, second, end = jnp.arange(3, dtype=jnp.int32)
     process, weights = problem.noises(first)[0], cost.quadratic_weights(first)
     assert weights is not None
 
-    x = plant.predict(mean, u)
+    x = system.predict(mean, u)
     last = problem.separation_action(x, second)
     on_average = cost(mean, u, first) + cost(x, last, second)
-    on_average += cost.at_end(plant.predict(x, last), end)
+    on_average += cost.at_end(system.predict(x, last), end)
     spread = weights[: len(A), : len(A)] * S + P[0] * (A @ S @ A.T + process)
     spread += P[1] * problem.noises(second)[0] + problem.schedule.penalties[1] * process
     control = on_average + spread.sum()
 
-    correction, _ = observed(Belief.of(mean, S), plant.sensor(u), A, *problem.noises(first))
+    correction, _ = observed(Belief.of(mean, S), system.sensor(u), A, *problem.noises(first))
     observation = jnp.sum(problem.schedule.penalties[1] * (A @ correction.spread.covariance @ A.T))
     return TwoStepCost(control + observation, control, observation)
 
@@ -103,16 +103,16 @@ def _solution(problem: BeliefProblem, cost: Cost) -> tuple[TwoStepSolution, Arra
     Its critical points solve `z - strength z / (1 + z^2)^2 = z_SP`. The left side has at most two
     turns, so the quintic has at most three real roots, and bisection finds each.
     """
-    plant, S, Sv = problem.plant, problem.initial_covariance[0, 0], problem.noises(0)[1][0, 0]
+    system, S, Sv = problem.system, problem.initial_covariance[0, 0], problem.noises(0)[1][0, 0]
     usual, sharpness = (
         problem.separation_action(problem.initial_mean, 0),
         S * inverse_root(S) * inverse_root(Sv),
     )
-    centre, slope = sharpness * plant.sensor(usual)[0, 0], sharpness * plant.Cu[0, 0, 0]
+    centre, slope = sharpness * system.sensor(usual)[0, 0], sharpness * system.Cu[0, 0, 0]
     pull = (
         slope
         * S
-        * (plant.A**2 * problem.schedule.penalties[1] / problem.schedule.curvatures[0])[0, 0]
+        * (system.A**2 * problem.schedule.penalties[1] / problem.schedule.curvatures[0])[0, 0]
     )
     strength = pull * slope
 

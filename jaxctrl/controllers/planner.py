@@ -68,7 +68,7 @@ class BeliefPlanner(BeliefController):
     Its state has the belief's `mean` and `covariance`.
 
     Args:
-        plant: the model.
+        system: the model.
         cost: a quadratic cost.
         noise: the noise and the prior that the filter assumes. Every output must have noise.
         steps: the horizon. A longer run is refused.
@@ -82,7 +82,7 @@ class BeliefPlanner(BeliefController):
 
     def __init__(
         self,
-        plant: BilinearSystem,
+        system: BilinearSystem,
         cost: Any,
         noise: GaussianNoise,
         *,
@@ -90,7 +90,7 @@ class BeliefPlanner(BeliefController):
         lookahead: int = _LOOKAHEAD,
         iterations: int = 10,
     ):
-        self.problem = belief_problem(plant, cost, noise, steps)
+        self.problem = belief_problem(system, cost, noise, steps)
         self.lookahead = min(as_count(lookahead, "lookahead", least=1), self.steps)
         self.iterations = as_count(iterations, "iterations", least=1)
         error = InputError(
@@ -151,13 +151,13 @@ def _step(
     problem: BeliefProblem, mean: State, S: Square, departure: Action, stage: _Stage, glimpse: Array
 ) -> tuple[State, Square, Array]:
     """The next mean and covariance, and a root of what the outputs explain of this state."""
-    plant, (process, measurement) = problem.plant, problem.noises(stage.t)
+    system, (process, measurement) = problem.system, problem.noises(stage.t)
     u = problem.separation_action(mean, stage.t) + times(stage.unit, departure)
-    C = jnp.vstack([plant.sensor(u), glimpse])
+    C = jnp.vstack([system.sensor(u), glimpse])
     noise = jnp.kron(jnp.eye(1 + len(u), dtype=S.dtype), measurement)
     correction = condition(Spread(S), C, Spread(noise))
-    after = propagate(correction.spread, plant.A, Spread(process)).covariance
-    return plant.predict(mean, u), after, product(correction.whitener, C, S)
+    after = propagate(correction.spread, system.A, Spread(process)).covariance
+    return system.predict(mean, u), after, product(correction.whitener, C, S)
 
 
 def _foresee(
@@ -168,7 +168,7 @@ def _foresee(
     Later actions will react to outputs not yet seen, and so scatter about the plan's. A glimpse is
     a sensor with the mean information of that scatter. Without them a plan explores too much.
     """
-    A, B, Cu = problem.plant.A, problem.plant.B, problem.plant.Cu
+    A, B, Cu = problem.system.A, problem.system.B, problem.system.Cu
 
     def step(carry: tuple[State, Square, Square], row: tuple) -> tuple[tuple, tuple]:
         (mean, S, scatter), (departure, stage) = carry, row

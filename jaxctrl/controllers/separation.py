@@ -22,7 +22,7 @@ from jaxctrl.models.noise import GaussianNoise, as_noise
 class BeliefProblem(NamedTuple):
     """A bilinear plant, the LQR schedule of its cost, and its noise, checked and in one dtype."""
 
-    plant: BilinearSystem
+    system: BilinearSystem
     schedule: Schedule
     process: Float[Array, "*T n n"]
     measurement: Float[Array, "*T p p"]
@@ -40,12 +40,12 @@ class BeliefProblem(NamedTuple):
 
 
 @settled
-def belief_problem(plant: Any, cost: Any, noise: GaussianNoise, steps: int) -> BeliefProblem:
-    plant, steps = as_bilinear_system(plant), as_count(steps, "steps", least=1)
+def belief_problem(system: Any, cost: Any, noise: GaussianNoise, steps: int) -> BeliefProblem:
+    system, steps = as_bilinear_system(system), as_count(steps, "steps", least=1)
     check_covers(steps, {"noise": as_noise(noise).steps})
-    moments = noise.moments(plant.state_dim, plant.observation_dim, plant.A.dtype)
-    schedule = finite_horizon(LinearSystem(plant.A, plant.B), as_quadratic(cost), steps)
-    return BeliefProblem(plant, schedule, *cast(moments, plant.A.dtype))
+    moments = noise.moments(system.state_dim, system.observation_dim, system.A.dtype)
+    schedule = finite_horizon(LinearSystem(system.A, system.B), as_quadratic(cost), steps)
+    return BeliefProblem(system, schedule, *cast(moments, system.A.dtype))
 
 
 class BeliefController(Controller):
@@ -59,7 +59,7 @@ class BeliefController(Controller):
 
     @property
     def dims(self) -> tuple[int, int]:
-        return self.problem.plant.observation_dim, self.problem.plant.action_dim
+        return self.problem.system.observation_dim, self.problem.system.action_dim
 
     @property
     def steps(self) -> int:
@@ -70,7 +70,7 @@ class BeliefController(Controller):
 
     def filtered(self, belief: Belief, feedback: Feedback) -> Belief:
         u, y, noises = feedback.action, feedback.observation, self.problem.noises(feedback.t)
-        return advanced(belief, self.problem.plant, u, y, *noises)
+        return advanced(belief, self.problem.system, u, y, *noises)
 
 
 class SeparationController(BeliefController):
@@ -79,14 +79,14 @@ class SeparationController(BeliefController):
     `u_t` uses the outputs before step t. Its state is a `Belief`, with `mean` and `covariance`.
 
     Args:
-        plant: the model.
+        system: the model.
         cost: a quadratic cost.
         noise: the noise and the prior that the filter assumes.
         steps: the horizon. A longer run is refused.
     """
 
-    def __init__(self, plant: BilinearSystem, cost: Any, noise: GaussianNoise, *, steps: int):
-        self.problem = belief_problem(plant, cost, noise, steps)
+    def __init__(self, system: BilinearSystem, cost: Any, noise: GaussianNoise, *, steps: int):
+        self.problem = belief_problem(system, cost, noise, steps)
 
     def init(self) -> Belief:
         return self.prior()

@@ -60,14 +60,14 @@ class BilinearSystem(LinearDynamics):
         return times(self.sensor(u), x)
 
 
-def as_bilinear_system(plant: Any) -> BilinearSystem:
+def as_bilinear_system(system: Any) -> BilinearSystem:
     """Refuse any other kind of model."""
-    if not isinstance(plant, BilinearSystem):
+    if not isinstance(system, BilinearSystem):
         raise InputError(
-            f"plant must be a BilinearSystem, but is a {type(plant).__name__}. For a linear plant, "
-            "use lqg."
+            f"system must be a BilinearSystem, but is a {type(system).__name__}. For a linear "
+            "plant, use lqg."
         )
-    return plant
+    return system
 
 
 @settled
