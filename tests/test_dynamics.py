@@ -50,7 +50,7 @@ def test_trajectories_in_any_form_give_least_squares():
 def test_the_recursion_equals_weighted_least_squares(forgetting):
     u = noise(200, 3)
     x = states_under(0.9 * A, B, u, noise(200, 3, seed=1))
-    start = jc.RecursiveDynamics(3, 3, forgetting)
+    start = jc.RecursiveDynamics(3, 3, forgetting=forgetting)
     fit, _ = jax.lax.scan(lambda fit, row: (fit.update(*row), None), start, (x[:-1], u, x[1:]))
     expected = by_lstsq([u], [x], forgetting ** (np.arange(200)[::-1, None] / 2))
     assert_allclose(np.c_[fit.system.A, fit.system.B], expected, atol=1e-5)

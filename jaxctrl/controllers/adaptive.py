@@ -91,7 +91,7 @@ class AdaptiveLQR(StateFeedback):
     def update(self, state: AdaptiveState, feedback: Feedback) -> AdaptiveState:
         fit = state.fit.update(feedback.observation, feedback.action, feedback.next_observation)
         count, size = state.age + 1, len(state.extent)
-        extent = jax.lax.stop_gradient(diagonal(fit.factor)[:size])
+        extent = fit.triangle.extents()[:size]
         known = jnp.where(count == _FIRST_LOOK * size, extent, state.extent)
         # Until the first refit, the data may grow well beyond their first look without alarm.
         usual = jnp.where(count < _FIRST_REFIT * size, count / size, 1).astype(extent.dtype)
@@ -107,7 +107,7 @@ class AdaptiveLQR(StateFeedback):
         return AdaptiveState(fit, policy, count, due, jnp.where(wanted, extent, known))
 
     def _design(self, fit: RecursiveDynamics, count: Array) -> tuple[Policy, Array]:
-        A, B, excited = solved(fit)
+        A, B, squares, excited = solved(fit)
         (n, m), system, weights = B.shape, LinearSystem(A, B), self.cost.quadratic_weights()
         assert weights is not None
         model, error = optimal_model(system, weights)
@@ -115,7 +115,6 @@ class AdaptiveLQR(StateFeedback):
         if self.cost.has_target:
             offset = steady_tracking(system, self.cost, model, jnp.int32(0))[0]
         # A share s of LQR's cost spent on exploring leaves a gain that wastes about 1 / (s t).
-        residuals = fit.factor[-n:, -n:]
-        usual_cost = jnp.sum(residuals @ model.P * residuals) / (count - n - m)
+        usual_cost = jnp.sum(squares * model.P) / (count - n - m)
         variances = _SHARE * jnp.sqrt(n * m / count) * usual_cost / (m * diagonal(model.curvature))
         return Policy(model.K, offset, variances * inverse_root(variances)), excited & (error < 1)

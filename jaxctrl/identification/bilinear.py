@@ -3,14 +3,23 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.checks import as_count
-from jaxctrl.base.errors import InputError
+from jaxctrl.base.errors import InputError, checked
 from jaxctrl.base.tracing import compiled, settled
-from jaxctrl.identification.markov import Design, lagged_regression
-from jaxctrl.identification.realisation import realise
+from jaxctrl.identification.markov import (
+    Design,
+    Factors,
+    Record,
+    Verdict,
+    lagged_regression,
+    usable_record,
+    vetted,
+)
+from jaxctrl.identification.realisation import as_order, realise, unsupported
 from jaxctrl.identification.records import read_pair
+from jaxctrl.linalg.lyapunov import stabilised
 from jaxctrl.models.bilinear_system import BilinearSystem
 
 
@@ -63,37 +72,35 @@ def identify_bilinear(
         StabilityError: the outputs grow without bound. NaN under a transformation.
     """
     u, y = read_pair(inputs, outputs, allow="both")
-    order, history = as_count(order, "order", least=1), as_count(history, "history", least=1)
+    history, underdetermined = as_count(history, "history", least=1), bool(underdetermined)
     if y.width > 1 and not general:
-        raise InputError(f"y = u'Cx is one output, but there are {y.width}. Pass general=True.")
+        raise InputError(f"y = u'Cx is one output, but outputs has {y.width}. Pass general=True.")
     factors = "general" if general else "bilinear"
-    markov, errors, root = lagged_regression(u, y, history, factors, underdetermined)
-    standard, units = _standardised(markov, u.values, y.values, general)
-    A, B, C, values = realise(standard, order, stable=True)
-    system, parameters = _in_data_units(A, B, C, units, markov, errors, general)
-    return BilinearEstimate(root, system, *parameters, singular_values=values)
+    record = usable_record(u, y, history, factors, underdetermined)
+    order = as_order(order, history, (u.width + bool(general)) * y.width, u.width, "history")
+    estimate, verdict, supported = _estimate(record, order, history, factors, underdetermined)
+    return checked(vetted(estimate, verdict), supported, unsupported(order))
 
 
 @compiled
-def _standardised(markov: Array, u: Array, y: Array, general: bool) -> tuple[Array, tuple]:
-    """Stack the parameters as those of one linear plant, in units that weigh all channels alike."""
-    u_size, y_size = (_size(x.astype(markov.dtype)) for x in (u, y))
-    factors = jnp.append(1, u_size) if general else u_size
-    rows = (factors[:, None] / y_size[None]).reshape(-1, 1)
-    stacked = markov.reshape(len(markov), len(rows), -1)
-    return stacked * (rows * u_size[None])[None], (rows, u_size)
+def _estimate(
+    record: Record, order: int, history: int, factors: Factors, underdetermined: bool
+) -> tuple[BilinearEstimate, Verdict, Bool[Array, ""]]:
+    (markov, errors, root), verdict = lagged_regression(record, history, factors, underdetermined)
+    # The parameters are stacked as one linear plant's, in units that weigh all channels alike.
+    general, u_size, y_size = factors == "general", _size(record.inputs), _size(record.outputs)
+    rows = ((jnp.append(1, u_size) if general else u_size)[:, None] / y_size[None]).reshape(-1, 1)
+    stacked = markov.reshape(history, len(rows), -1) * (rows * u_size[None])[None]
+    (A, B, C, values), supported = realise(stacked, order)
+    A, B = stabilised(A, values[:order]), B / u_size[None]
+    C = (C / rows).reshape(*markov.shape[1:3], order)
+    if general:
+        parts = BilinearSystem(A, B, C[0], C[1:]), None, None, markov, errors
+    else:
+        parts = BilinearSystem(A, B, None, C), markov[:, :, 0], errors[:, :, 0], None, None
+    return BilinearEstimate(root, *parts, values), verdict, supported
 
 
 def _size(values: Float[Array, "T channels"]) -> Float[Array, " channels"]:
     size = jnp.nanmean(jnp.abs(values), axis=0)
     return jnp.where(size > 0, size, 1)
-
-
-@compiled
-def _in_data_units(
-    A: Array, B: Array, C: Array, units: tuple, markov: Array, errors: Array, general: bool
-) -> tuple[BilinearSystem, tuple[Any, Any, Any, Any]]:
-    C = (C / units[0]).reshape(*markov.shape[1:3], len(A))
-    system = BilinearSystem(A, B / units[1][None], *((C[0], C[1:]) if general else (None, C)))
-    flat = markov[:, :, 0], errors[:, :, 0]
-    return system, (None, None, markov, errors) if general else (*flat, None, None)

@@ -10,14 +10,13 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxctrl.base.checks import as_count, as_key, as_positive
 from jaxctrl.base.errors import InputError, checked
-from jaxctrl.base.numerics import symmetric, times
+from jaxctrl.base.numerics import symmetric
 from jaxctrl.base.tracing import compiled, settled
-from jaxctrl.core.system import State
 from jaxctrl.identification.diagnostics import peak
 from jaxctrl.identification.records import check_lengths, read_signal, working_dtype
 from jaxctrl.linalg.covariance import covariance_root
-from jaxctrl.linalg.dense import singular_values
-from jaxctrl.linalg.least_squares import Block, Regression, regress
+from jaxctrl.linalg.dense import product, singular_values, solve
+from jaxctrl.linalg.least_squares import Block, Regression, is_determined, regress, window
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.noise import GaussianNoise
 
@@ -27,8 +26,6 @@ NOT_EXCITED = (
     "growing mode swamps the rest. Add independent noise to the inputs, and record an unstable "
     "plant in short experiments."
 )
-# Bootstrap records are simulated in batches of about this many steps.
-_BATCH_STEPS = 2**18
 
 
 class DynamicsEstimate(eqx.Module):
@@ -52,11 +49,6 @@ class _Transitions(NamedTuple):
     opens: Bool[Array, " T"]  # whether an experiment begins here
 
 
-def least_independence(dtype: Any) -> float:
-    """Below this, a regressor cannot be told from the rounding of the others."""
-    return float(jnp.finfo(dtype).eps ** 0.65)
-
-
 @settled
 def identify_dynamics(inputs: Any, states: Any, *, dt: Any = None) -> DynamicsEstimate:
     """Fit `x' = A x + B u + w` by least squares. The plant may be unstable or under feedback.
@@ -68,13 +60,15 @@ def identify_dynamics(inputs: Any, states: Any, *, dt: Any = None) -> DynamicsEs
 
     Raises:
         InputError: the data do not determine A and B. NaN under a transformation.
+
+    >>> print(jc.identify_dynamics([1, 0, 2], [0, 2, 1, 4.5]).system.A.round(3))
+    [[0.5]]
     """
     data, step = _read(inputs, states)
-    (A, B, covariance), excited = _estimate(data)
-    A, B, covariance = checked((A, B, covariance), excited, InputError(NOT_EXCITED))
-    return DynamicsEstimate(
-        LinearSystem(A, B, dt=step if dt is None else dt), GaussianNoise(covariance)
-    )
+    found = checked(*_estimate(data), InputError(NOT_EXCITED))
+    if (dt := step if dt is None else dt) is None:
+        return found
+    return DynamicsEstimate(LinearSystem(found.system.A, found.system.B, dt=dt), found.noise)
 
 
 @settled
@@ -86,16 +80,29 @@ def error_radii(
     It is a parametric bootstrap: simulate the estimate from the same first states with fresh
     Gaussian noise, refit, and take quantiles of the errors. What the inputs owe to the state is
     fed back, and the rest is replayed, so a record taken under feedback stays bounded.
+
+    Args:
+        inputs: as for `identify_dynamics`.
+        states: likewise.
+        key: seeds the simulated noise.
+        confidence: the chance that both radii hold.
+        samples: how many records to simulate. Too few to show that chance are refused.
+
+    Raises:
+        InputError: the data do not determine A and B. NaN under a transformation.
     """
     data, _ = _read(inputs, states)
-    confidence = as_positive(confidence, "confidence")
-    confidence = checked(confidence, confidence < 1, InputError("confidence must be below 1."))
-    if len(data.x) < 2 * (unknowns := data.x.shape[1] + data.u.shape[1]):
-        raise InputError(f"Too few samples to measure the noise: record {2 * unknowns} steps.")
-    radii, excited = _bootstrap(
-        data, as_key(key), confidence, as_count(samples, "samples", least=20)
+    confidence, samples = as_positive(confidence, "confidence"), as_count(samples, "samples", 20)
+    error = InputError(
+        f"confidence must be below 1, and at most {1 - 2 / samples:.4g} for {samples} samples. "
+        "Lower it or raise samples."
     )
-    return checked(radii, excited, InputError(NOT_EXCITED))
+    confidence = checked(confidence, confidence <= 1 - 2 / samples, error)
+    if len(data.x) < 2 * (unknowns := data.x.shape[1] + data.u.shape[1]):
+        raise InputError(
+            f"Too few samples in states to measure the noise: record {2 * unknowns} steps."
+        )
+    return checked(*_bootstrap(data, as_key(key), confidence, samples), InputError(NOT_EXCITED))
 
 
 def _read(inputs: Any, states: Any) -> tuple[_Transitions, float | None]:
@@ -107,60 +114,62 @@ def _read(inputs: Any, states: Any) -> tuple[_Transitions, float | None]:
             f"Too few samples: {x.width} states and {u.width} inputs need {x.width + u.width} "
             f"steps, and there are {len(u.values)}. Record more. Time is the first axis."
         )
-    dtype, later = working_dtype(u, x), np.flatnonzero(x.ages)
-    values = x.values.astype(dtype)
-    data = _Transitions(values[later - 1], u.values.astype(dtype), values[later], u.ages == 0)
-    return data, x.dt or u.dt
+    dtype, rows = working_dtype(u, x), np.s_[:-1, 1:]
+    if len(x.lengths) > 1:
+        rows = (later := np.flatnonzero(x.ages)) - 1, later
+    inputs, states = (signal.values.astype(dtype, copy=False) for signal in (u, x))
+    return _Transitions(states[rows[0]], inputs, states[rows[1]], u.ages == 0), x.dt or u.dt
 
 
 def _regress(regressors: Array, targets: Array) -> Regression:
-    """In units that keep every square within range. Only the root is left in them."""
+    """It works in units that keep every square within range."""
     z_unit, y_unit = peak(regressors, 0), peak(targets, 0)
 
     def rows(start: Array, size: int) -> Block:
-        index = start + jnp.arange(size)
-        z, y = (x.at[index].get(mode="fill", fill_value=0) for x in (regressors, targets))
-        return Block(jnp.ones((1, size), z.dtype), (z / z_unit).T, (y / y_unit).T)
+        z, y = (window(x, start, size) for x in (regressors, targets))
+        return Block(jnp.ones((1, size), z.dtype), z / z_unit.T, y / y_unit.T)
 
     found = regress(rows, len(targets), len(targets))
     return found._replace(
         coefficients=found.coefficients * y_unit.T / z_unit,
-        residual_covariance=found.residual_covariance * y_unit.T * y_unit,
+        root=found.root / z_unit,
+        residual_covariance=symmetric(found.residual_covariance * y_unit.T * y_unit),
     )
 
 
 @compiled
-def _estimate(data: _Transitions) -> tuple[tuple[Array, Array, Array], Array]:
+def _estimate(data: _Transitions) -> tuple[DynamicsEstimate, Bool[Array, ""]]:
     found = _regress(jnp.hstack([data.x, data.u]), data.next_x)
-    A, B = jnp.split(found.coefficients, [data.x.shape[1]], axis=1)
-    excited = found.independence > least_independence(A.dtype)
-    return (A, B, symmetric(found.residual_covariance)), excited
+    system = LinearSystem(*jnp.split(found.coefficients, [data.x.shape[1]], axis=1))
+    estimate = DynamicsEstimate(system, GaussianNoise(found.residual_covariance))
+    return estimate, is_determined(found.independence)
 
 
 @compiled
 def _bootstrap(
     data: _Transitions, key: PRNGKeyArray, confidence: Array, samples: int
-) -> tuple[ErrorRadii, Array]:
-    (A, B, covariance), excited = _estimate(data)
-    root, gain = covariance_root(covariance), _regress(data.x, data.u).coefficients
-    replayed = data.u - data.x @ gain.T
+) -> tuple[ErrorRadii, Bool[Array, ""]]:
+    """A refit's error is the regression of its own noise, so only those sums are kept."""
+    found, (_, n) = _regress(jnp.hstack([data.x, data.u]), data.next_x), data.x.shape
+    spread, gain = covariance_root(found.residual_covariance), _regress(data.x, data.u).coefficients
+    k, dtype = len(found.root), spread.dtype
 
-    def errors(key: PRNGKeyArray) -> Array:
-        def step(x: State, row: tuple) -> tuple[State, tuple]:
-            logged, opens, own, w = row
-            x = jnp.where(opens, logged, x)
-            u = times(gain, x) + own
-            return (next_x := times(A, x) + times(B, u) + w), (x, u, next_x)
+    def step(carry: tuple[Array, Array], row: tuple) -> tuple[tuple[Array, Array], None]:
+        (x, sums), (t, logged, opens, own) = carry, row  # the samples are the last axis
+        x = jnp.where(opens, logged[:, None], x)
+        z = jnp.vstack([x, gain @ x + own[:, None]])
+        draws = jax.random.normal(jax.random.fold_in(key, t), x.shape, dtype)
+        whitened = found.root @ z  # so that the normal equations lose no digits
+        sums += whitened[:, None] * jnp.vstack([whitened, draws])[None]
+        return (found.coefficients @ z + spread @ draws, sums), None
 
-        noise = jax.random.normal(key, data.x.shape, A.dtype) @ root.T
-        _, (x, u, next_x) = jax.lax.scan(step, data.x[0], (data.x, data.opens, replayed, noise))
-        (other_A, other_B, _), _ = _estimate(_Transitions(x, u, next_x, data.opens))
-        return jnp.stack([singular_values(miss)[0] for miss in (other_A - A, other_B - B)])
+    def errors(sums: Float[Array, "k k+n"]) -> Float[Array, "2"]:
+        miss = product(spread, solve(sums[:, :k], sums[:, k:]).T, found.root)
+        return jnp.stack([singular_values(part)[0] for part in (miss[:, :n], miss[:, n:])])
 
-    batch = max(1, _BATCH_STEPS // len(data.x))
-    batches = -(-samples // batch)
-    keys = jax.random.split(key, (batches, -(-samples // batches)))
-    found = jax.lax.map(jax.vmap(errors), keys).reshape(-1, 2)
+    rows = jnp.arange(len(data.x)), data.x, data.opens, data.u - data.x @ gain.T
+    start = jnp.zeros((n, samples), dtype), jnp.zeros((k, k + n, samples), dtype)
+    misses = jax.vmap(errors, 2)(jax.lax.scan(step, start, rows)[0][1])
     # Each radius takes half of the risk, so that both hold together.
-    radii = jnp.quantile(found, ((1 + confidence) / 2).astype(A.dtype), axis=0)
-    return ErrorRadii(*radii), excited & jnp.isfinite(radii).all()
+    radii = jnp.quantile(misses, ((1 + confidence) / 2).astype(dtype), axis=0)
+    return ErrorRadii(*radii), is_determined(found.independence) & jnp.isfinite(radii).all()

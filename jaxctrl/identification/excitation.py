@@ -1,5 +1,6 @@
 """Inputs for experiments. Each is a (steps, channels) array whose channels have unit power."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,26 +8,44 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxctrl.base.checks import as_count, as_key
-from jaxctrl.base.errors import InputError
+from jaxctrl.base.checks import as_count, as_key, read_array
+from jaxctrl.base.errors import InputError, is_traced
+from jaxctrl.base.tracing import compiled
 
 Inputs = Float[Array, "steps channels"]
 
 
 def gaussian(key: PRNGKeyArray, steps: int, channels: int = 1) -> Inputs:
-    """Independent standard normal draws."""
+    """Independent standard normal draws, as a (steps, channels) array."""
     return jax.random.normal(as_key(key), _shape(steps, channels))
 
 
 def rademacher(key: PRNGKeyArray, steps: int, channels: int = 1) -> Inputs:
-    """Independent draws of +1 and -1: the most power that a bounded input can have."""
-    return jax.random.rademacher(as_key(key), _shape(steps, channels), float)
+    """Independent draws of +1 and -1: the most power that a bounded input can have.
+
+    >>> jc.excitation.rademacher(jax.random.key(0), 100, 2).shape
+    (100, 2)
+    """
+    return _signs(as_key(key), _shape(steps, channels))
+
+
+@compiled
+def _signs(key: PRNGKeyArray, shape: tuple[int, int]) -> Inputs:
+    count = math.prod(shape)
+    words = jax.random.bits(key, (-(-count // 32), 1), jnp.uint32)  # each bit is a draw
+    bits = (words >> jnp.arange(32, dtype=jnp.uint32)[None]) & 1
+    return (2 * bits.astype(float) - 1).ravel()[:count].reshape(shape)
 
 
 def spherical(key: PRNGKeyArray, steps: int, channels: int = 1) -> Inputs:
     """Independent draws, uniform on the sphere of radius `sqrt(channels)`."""
-    draws = gaussian(key, steps, channels)
-    return draws * jax.lax.rsqrt(jnp.mean(draws**2, axis=1, keepdims=True))
+    return _on_sphere(as_key(key), _shape(steps, channels))
+
+
+@compiled
+def _on_sphere(key: PRNGKeyArray, shape: tuple[int, int]) -> Inputs:
+    draws = jax.random.normal(key, shape[::-1])  # a sum along the first axis is the quicker
+    return (draws * jax.lax.rsqrt(jnp.mean(draws**2, axis=0, keepdims=True))).T
 
 
 def multisine(
@@ -39,27 +58,47 @@ def multisine(
 ) -> Inputs:
     """Equal sinusoids with random phases, at each harmonic of the period within the band.
 
-    The band is in radians a step, and the period is by default the whole length. The channels take
-    the harmonics in turn, so they are orthogonal over a period.
+    The channels take the harmonics in turn, so they are orthogonal over a period.
+
+    Args:
+        key: seeds the phases.
+        steps: the number of rows.
+        channels: the number of columns.
+        band: the lowest and the highest frequency, in radians a step.
+        period: in steps; by default the whole length.
+
+    Raises:
+        InputError: the band holds fewer harmonics than there are channels.
     """
     steps, channels = _shape(steps, channels)
     period = steps if period is None else as_count(period, "period", least=1)
-    if np.shape(band) != (2,) or not 0 <= band[0] < band[1] <= np.pi + 1e-6:
+    if is_traced(band):
+        raise InputError("band sets the number of sinusoids, so it must not be traced.")
+    low, high = np.asarray(read_array(band, "band", (2,))).tolist()
+    if not 0 <= low < high <= np.pi + 1e-6:
         raise InputError(f"band must be (low, high) radians a step within [0, pi], but is {band}.")
-    harmonics = np.arange(1, (period + 1) // 2)
-    frequencies = 2 * np.pi * harmonics / period
-    harmonics = harmonics[(band[0] <= frequencies) & (frequencies <= band[1])]
-    if len(harmonics) < channels:
+    # An edge that is a harmonic counts, however it was rounded.
+    first = max(math.ceil((1 - 1e-7) * low * period / (2 * np.pi)), 1)
+    stop = min(math.floor((1 + 1e-7) * high * period / (2 * np.pi)) + 1, (period + 1) // 2)
+    if stop - first < channels:
         raise InputError(
-            f"The band holds {len(harmonics)} harmonics of the period {period}, too few for "
-            f"{channels} channels. Widen it or lengthen the period."
+            f"The band holds {max(stop - first, 0)} harmonics of the period {period}, too few for "
+            f"{channels} channels. Widen it, or raise steps or period."
         )
-    amplitudes = np.zeros((period // 2 + 1, channels))
-    amplitudes[harmonics, np.arange(len(harmonics)) % channels] = 1
-    amplitudes /= np.sqrt(2 * amplitudes.sum(axis=0))
-    phases = jax.random.uniform(as_key(key), amplitudes.shape, maxval=2 * np.pi)
-    cycle = jnp.fft.irfft(jnp.exp(1j * phases) * amplitudes, period, axis=0, norm="forward")
-    return cycle[np.arange(steps) % period]
+    return _sinusoids(as_key(key), first, stop - first, period, (steps, channels))
+
+
+@compiled
+def _sinusoids(
+    key: PRNGKeyArray, first: int, count: int, period: int, shape: tuple[int, int]
+) -> Inputs:
+    steps, channels = shape
+    phases = jax.random.uniform(key, (1, count), maxval=2 * np.pi)
+    own = jnp.arange(count)[None] % channels == jnp.arange(channels)[:, None]
+    amplitudes = own * jax.lax.rsqrt(2 * own.sum(axis=1, keepdims=True, dtype=phases.dtype))
+    lines = amplitudes * jax.lax.complex(jnp.cos(phases), jnp.sin(phases))
+    cycle = jnp.fft.irfft(jnp.pad(lines, ((0, 0), (first, 0))), period, norm="forward").T
+    return jnp.tile(cycle, (-(-steps // period), 1))[:steps]
 
 
 def _shape(steps: Any, channels: Any) -> tuple[int, int]:

@@ -91,7 +91,7 @@ class IdentifiedModel(eqx.Module):
                 f"The model has {needed} (inputs, outputs), but the data have "
                 f"{(u.width, y.width)}. Time is the first axis."
             )
-        if not is_traced(dt := self.system.dt) and dt and u.dt and abs(u.dt / dt - 1) > 0.05:
+        if not is_traced(dt := self.system.dt) and dt and u.dt and abs(u.dt / dt - 1) > 0.01:
             raise InputError(f"The model's sample time is {dt:g}, but the data's is {u.dt:g} s.")
         centred = u.values - self.input_offset[None], y.values - self.output_offset[None]
         return Layout(u.lengths).blocks(*centred, self.system.A.dtype)

@@ -11,7 +11,8 @@ from jaxctrl.base.numerics import inverse_root, times
 from jaxctrl.base.tracing import vectorised_on_cpu
 from jaxctrl.core.system import State
 from jaxctrl.identification.layout import Blocks
-from jaxctrl.linalg.dense import Square, cholesky, diagonal, product
+from jaxctrl.linalg.dense import Square, diagonal, product
+from jaxctrl.linalg.least_squares import scaled_whitener
 
 
 class Predictor(NamedTuple):
@@ -78,9 +79,8 @@ def restarted(fit: Fit, blocks: Blocks, weights: Float[Array, " p"]) -> tuple[Fi
         return found, found
 
     def best_shift(rows: Float[Array, "n n+1"]) -> State:
-        unit = inverse_root(diagonal(rows[:, :n]))
-        ridge = 8 * n * jnp.finfo(dtype).eps * jnp.eye(n, dtype=dtype)
-        root = cholesky(unit[:, None] * rows[:, :n] * unit[None] + ridge)[1] * unit[None]
+        gram = rows[:, :n]
+        root = scaled_whitener(gram, inverse_root(diagonal(gram)), 8 * n * jnp.finfo(dtype).eps)
         return -root @ rows[:, -1] @ root
 
     slopes, values = jax.jacfwd(errors, has_aux=True)(jnp.zeros(n, dtype))

@@ -1,83 +1,136 @@
 """Least squares for A and B, one transition at a time."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxctrl.base.checks import as_array, as_count, as_positive
+from jaxctrl.base.checks import as_count, as_positive, read_array
 from jaxctrl.base.errors import InputError, checked
-from jaxctrl.base.numerics import ratio
-from jaxctrl.base.tracing import compiled, settled
-from jaxctrl.identification.dynamics import NOT_EXCITED, least_independence
-from jaxctrl.linalg.dense import diagonal, solve
+from jaxctrl.base.numerics import RunningSum, ratio
+from jaxctrl.base.tracing import compiled, precise, settled
+from jaxctrl.identification.dynamics import NOT_EXCITED
+from jaxctrl.linalg.dense import Square, diagonal, inverse, product
+from jaxctrl.linalg.least_squares import is_determined
 from jaxctrl.models.linear_system import LinearSystem
+
+
+class Triangle(NamedTuple):
+    """The triangular factor of a stream of rows, by Gentleman and Kung's systolic array.
+
+    A row meets one row of the factor at each step, so that a step's Givens rotations are
+    independent. The rows so far have the Gram matrix `factor'factor + pending'pending`.
+    """
+
+    factor: RunningSum  # compensated, or a long record's rows would be lost in its rounding
+    pending: Square
+
+    def pushed(self, row: Float[Array, " size"], fade: Any) -> "Triangle":
+        """The triangle with one more row, after the earlier ones are multiplied by `fade`."""
+        factor, rows = self.factor.scaled(fade), fade * self.pending
+        own, met = diagonal(factor.total)[:, None], diagonal(rows)[:, None]
+        size = jnp.hypot(own, met)
+        cos, sin = ratio(own, size, otherwise=1), ratio(met, size)
+        passed = jnp.triu(cos * rows - sin * factor.total, 1)
+        factor = factor.add(sin * rows - sin**2 / (1 + cos) * factor.total)
+        return Triangle(factor, jnp.vstack([row, passed[:-1]]))
+
+    def finished(self) -> Square:
+        """The factor, once every pending row has gone through."""
+        zero = jnp.zeros_like(self.pending[0])
+        return jax.lax.fori_loop(0, len(zero), lambda _, x: x.pushed(zero, 1), self).factor.total
+
+    def extents(self) -> Float[Array, " size"]:
+        """The size of what earlier columns leave of each, up to a lag of a step a column."""
+        return jnp.hypot(diagonal(self.factor.total), diagonal(self.pending))
 
 
 class RecursiveDynamics(eqx.Module):
     """The fit of `identify_dynamics`, in constant memory. It can be the carry of a scan.
 
-    It keeps the triangular factor of the data, so it needs no prior and holds up in float32.
+    It keeps the triangular factor of the data, so it needs no prior and holds up in float32. The
+    estimate has exact derivatives in the data and in `forgetting`.
 
     Args:
         state_dim: the number of states.
         action_dim: the number of inputs.
         forgetting: a transition's weight falls by this factor a step, to follow a drifting plant.
+
+    >>> fit = jc.RecursiveDynamics(1, 1).update(0, 1, 2).update(2, 0, 1)
+    >>> print(fit.system.A, fit.system.B)
+    [[0.5]] [[2.]]
     """
 
-    factor: Float[Array, "n+m+n n+m+n"]
+    triangle: Triangle
+    gram: Square  # carries the derivatives, which a singular factor does not have
     forgetting: Float[Array, ""]
     state_dim: int = eqx.field(static=True)
 
-    def __init__(self, state_dim: int, action_dim: int, forgetting: Any = 1.0):
+    def __init__(self, state_dim: int, action_dim: int, *, forgetting: Any = 1.0):
         self.state_dim = as_count(state_dim, "state_dim", least=1)
         size = 2 * self.state_dim + as_count(action_dim, "action_dim")
-        self.factor = jnp.zeros((size, size))
+        self.gram = zero = jnp.zeros((size, size))
+        self.triangle = Triangle(RunningSum(zero, zero), zero)
         forgetting = as_positive(forgetting, "forgetting")
         error = InputError("forgetting must be at most 1.")
         self.forgetting = checked(forgetting, forgetting <= 1, error)
 
     @settled
     def update(self, x: Any, u: Any, next_x: Any) -> "RecursiveDynamics":
-        """The fit with one more transition."""
+        """The fit with one more transition: the action u took the state from x to `next_x`."""
         n = self.state_dim
-        x, next_x = as_array(x, "x", (n,)), as_array(next_x, "next_x", (n,))
-        return _updated(self, x, as_array(u, "u", (len(self.factor) - 2 * n,)), next_x)
+        x, next_x = read_array(x, "x", (n,)), read_array(next_x, "next_x", (n,))
+        return _updated(self, x, read_array(u, "u", (len(self.gram) - 2 * n,)), next_x)
 
     @property
     def system(self) -> LinearSystem:
         """The estimate so far. It fails as `identify_dynamics` does until the data determine it."""
-        A, B, excited = solved(self)
-        needed = len(self.factor) - self.state_dim
-        error = InputError(f"{NOT_EXCITED} It takes at least {needed} steps.")
+        A, B, _, excited = solved(self)
+        error = InputError(f"{NOT_EXCITED} It takes at least {sum(B.shape)} steps.")
         return LinearSystem(*checked((A, B), excited, error))
 
 
 @compiled
 def _updated(fit: RecursiveDynamics, *transition: Array) -> RecursiveDynamics:
-    """Rotate a row of data into the factor, by Givens's method."""
+    row = jnp.concatenate(transition).astype(fit.gram.dtype)
+    forgetting = fit.forgetting.astype(row.dtype)
+    triangle, fixed_row, fixed_forgetting = jax.lax.stop_gradient((fit.triangle, row, forgetting))
+    triangle = triangle.pushed(fixed_row, jnp.sqrt(fixed_forgetting))
+    gram = forgetting * fit.gram + jnp.outer(row, row)
+    return eqx.tree_at(lambda fit: (fit.triangle, fit.gram), fit, (triangle, gram))
 
-    def rotate(row: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
-        k, own = given
-        size = jnp.hypot(own[k], row[k])
-        cos, sin = ratio(own[k], size, otherwise=1), ratio(row[k], size)
-        return (cos * row - sin * own).at[k].set(0), cos * own + sin * row
 
-    faded = fit.factor * jnp.sqrt(fit.forgetting)
-    row = jnp.concatenate(transition).astype(faded.dtype)
-    _, factor = jax.lax.scan(rotate, row, (jnp.arange(len(faded)), faded))
-    return eqx.tree_at(lambda fit: fit.factor, fit, factor)
+class _Solution(NamedTuple):
+    coefficients: Float[Array, "n+m n"]
+    inverse_gram: Float[Array, "n+m n+m"]
+    squares: Float[Array, "n n"]
 
 
 @compiled
-def solved(fit: RecursiveDynamics) -> tuple[Array, Array, Bool[Array, ""]]:
-    """A, B, and whether the data determine them."""
-    n, dtype = fit.state_dim, fit.factor.dtype
-    triangle, targets = fit.factor[:-n, :-n], fit.factor[:-n, -n:]
-    sizes = jnp.abs(triangle).max(axis=0)
-    excited = jnp.all(diagonal(triangle) > least_independence(dtype) * sizes)
-    triangle = jnp.where(excited, triangle, jnp.eye(len(triangle), dtype=dtype))
-    coefficients = solve(triangle, targets).T
-    return coefficients[:, :n], coefficients[:, n:], excited
+def solved(fit: RecursiveDynamics) -> tuple[Square, Array, Square, Bool[Array, ""]]:
+    """A, B, the residuals' Gram matrix, and whether the data determine them."""
+    n, factor = fit.state_dim, jax.lax.stop_gradient(fit.triangle).finished()
+    triangle, targets, rest = factor[:-n, :-n], factor[:-n, -n:], factor[-n:, -n:]
+    excited = is_determined(ratio(diagonal(triangle), jnp.abs(triangle).max(axis=0)).min())
+    root = inverse(jnp.where(excited, triangle, jnp.eye(len(triangle), dtype=factor.dtype)))
+    known = _Solution(product(root, targets), product(root, root.T), product(rest.T, rest))
+    coefficients, _, squares = _linearised(known, fit.gram)
+    return coefficients[:n].T, coefficients[n:].T, squares, excited
+
+
+@jax.custom_jvp
+def _linearised(known: _Solution, gram: Square) -> _Solution:
+    """The `known` solution of the normal equations, with its derivatives in their matrix."""
+    return known
+
+
+@_linearised.defjvp
+@precise
+def _(primals: tuple, tangents: tuple) -> tuple[_Solution, _Solution]:
+    coefficients, P, squares = known = _linearised(*primals)
+    k, change = len(P), tangents[1]
+    residual = jnp.vstack([-coefficients, jnp.eye(len(squares), dtype=P.dtype)])
+    pull = change @ residual
+    return known, _Solution(P @ pull[:k], -P @ change[:k, :k] @ P, residual.T @ pull)

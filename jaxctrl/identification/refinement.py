@@ -14,6 +14,7 @@ from jaxctrl.core.cost import Scalar
 from jaxctrl.identification.layout import Blocks
 from jaxctrl.identification.predictor import Fit, Normal, Predictor, normal_equations, trace
 from jaxctrl.linalg.dense import Square, cholesky, diagonal
+from jaxctrl.linalg.least_squares import scaled_whitener
 from jaxctrl.linalg.lyapunov import is_safely_stable, lyapunov
 
 _FIRST_DAMPING, _MOST_DAMPING = 1e-3, 1e3
@@ -80,9 +81,7 @@ def _step(fit: Fit, normal: Normal, free: Array, damping: Scalar, wall: tuple) -
     n = fit.initial_states.shape[1]
 
     def damped_root(gram: Square, sizes: Array, free: Array) -> Square:
-        unit = jnp.where(free, inverse_root(sizes), 0)
-        scaled = unit[:, None] * gram * unit[None] + jnp.diag(jnp.where(unit > 0, damping, 1))
-        return cholesky(scaled)[1] * unit[None]
+        return scaled_whitener(gram, jnp.where(free, inverse_root(sizes), 0), damping)
 
     own = normal.own[..., :n]
     roots = jax.vmap(lambda gram: damped_root(gram, diagonal(gram), free[-1]))(own)

@@ -136,15 +136,12 @@ def first_estimate(analysis: Analysis, order: int, m: int, p: int, feedthrough: 
     R = found.factor[1:]  # without its first row, it is that of the centred data
     weights = weights[:, :order] @ inverse(triangle(R[:, past] @ weights[:, :order]))
     x, next_x = R[:, past] @ weights, R[:, past + m + p] @ weights
-    u, y = R[:, now[:m]], R[:, now[m:]]
-
-    def regress(target: Array, *regressors: Array) -> list[Array]:
-        ends = np.cumsum([regressor.shape[1] for regressor in regressors])
-        R = triangle(jnp.hstack([*regressors, target]))[: ends[-1]]
-        return jnp.split((inverse(R[:, : ends[-1]]) @ R[:, ends[-1] :]).T, ends[:-1], axis=1)
-
-    C, D = regress(y, x, u) if feedthrough else (*regress(y, x), jnp.zeros((p, m), R.dtype))
-    innovations = y - x @ C.T - u @ D.T
-    A, B, K = regress(next_x, x, u, innovations)
+    # One factor holds both regressions: y on x and perhaps u, and the next x on all three.
+    R, known = triangle(jnp.hstack([x, R[:, now], next_x])), order + m * feedthrough
+    root = inverse(R[:-order, :-order])
+    sensor = (root[:known, :known] @ R[:known, order + m : -order]).T
+    sensor = jnp.pad(sensor, ((0, 0), (0, order + m - known)))
+    direct, K = jnp.split((root @ R[:-order, -order:]).T, [order + m], axis=1)
+    (A, B), (C, D) = (jnp.split(x, [order], axis=1) for x in (direct + K @ sensor, sensor))
     model = Predictor(A, B, C, D, K, jnp.zeros(m, R.dtype), jnp.zeros(p, R.dtype))
     return Start(model, strengths[:order])

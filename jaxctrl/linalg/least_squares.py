@@ -5,15 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.numerics import RunningSum, inverse_root
 from jaxctrl.base.tracing import in_any_run
 from jaxctrl.linalg.dense import Square, cholesky, diagonal, singular_values
 
 _BLOCK_ENTRIES = 2**17
-# Error bars compare this many stretches of the record, or more if it has more blocks.
-_STRETCHES = 64
 # What the shift of the normal equations may cost, before a round of refinement squares it.
 _LOSS = 3e-3
 
@@ -37,6 +35,13 @@ def _pairs(left: Float[Array, "i size"], right: Float[Array, "j size"]) -> Float
 Rows = Callable[[Array, int], Block]
 
 
+def window(series: Array, start: Array, size: int) -> Array:
+    """So many rows of a series from `start` on, transposed. Those past its end are zero."""
+    if size >= len(series):  # it is the only block
+        return jnp.pad(series.T, [(0, 0)] * (series.ndim - 1) + [(0, size - len(series))])
+    return series.at[start + jnp.arange(size)].get(mode="fill", fill_value=0).T
+
+
 class Regression(NamedTuple):
     """The solution of `targets = coefficients @ regressors`.
 
@@ -54,16 +59,26 @@ class Regression(NamedTuple):
     independence: Float[Array, ""]
 
 
-def regress(rows: Rows, length: int, count: Any) -> Regression:
+def scaled_whitener(gram: Square, unit: Float[Array, " d"], ridge: Any) -> Square:
+    """W with `W'W` the inverse of `gram`, after `ridge` is added to it in these units.
+
+    A regressor whose unit is zero is left out.
+    """
+    scaled = unit[:, None] * gram * unit[None] + jnp.diag(jnp.where(unit > 0, ridge, 1))
+    return cholesky(scaled)[1] * unit[None]
+
+
+def regress(rows: Rows, length: int, count: Any, stretches: int = 1) -> Regression:
     """Solve over `length` rows, of which `count` are not zero. Derivatives are exact.
 
     The normal equations square the condition number. Where that costs too much, they are formed
-    again from the regressors that the first attempt whitens.
+    again from the regressors that the first attempt whitens. The error bars compare at least
+    `stretches` parts of the record, so they mean nothing unless those are many.
     """
     factors, signals, targets = jax.eval_shape(lambda: rows(jnp.int32(0), 1))
     d, q, dtype = len(factors) * len(signals), len(targets), targets.dtype
     blocks = -(-length // max(_BLOCK_ENTRIES // d, d))
-    stretches = min(-(-_STRETCHES // blocks), length)
+    stretches = min(-(-stretches // blocks), length)
     size = -(-length // (blocks * stretches)) * stretches
 
     def total(term: Callable[[Block], tuple]) -> tuple:
@@ -87,10 +102,8 @@ def regress(rows: Rows, length: int, count: Any) -> Regression:
 
     gram, moment = total(lambda block: products(block.regressors(), block.targets))
     unit = jax.lax.stop_gradient(inverse_root(diagonal(gram)))
-    eps, identity = jnp.finfo(dtype).eps, jnp.eye(d, dtype=dtype)
-    shift = (d + 16) * eps
-    scaled_root = cholesky(unit[:, None] * gram * unit[None] + shift * identity)[1]
-    rough = scaled_root * unit[None]
+    shift = (d + 16) * jnp.finfo(dtype).eps
+    rough = scaled_whitener(gram, unit, shift)
 
     def again() -> tuple[Square, Array]:
         fixed = jax.lax.stop_gradient(rough)
@@ -99,7 +112,7 @@ def regress(rows: Rows, length: int, count: Any) -> Regression:
         return root @ fixed, moment @ root.T @ root @ fixed
 
     # The sum bounds the largest eigenvalue of the inverse; the rest add about one each.
-    looseness = jnp.sum(scaled_root**2) - d + 1
+    looseness = jnp.sum(rough**2 * diagonal(gram)[None]) - d + 1
     root, first = jax.lax.cond(
         in_any_run(shift * looseness > _LOSS), again, lambda: (rough, moment @ rough.T @ rough)
     )
@@ -141,3 +154,8 @@ def least_norm(rows: Rows, length: int) -> Regression:
 def least_singular_value(root: Float[Array, "*batch k d"]) -> Float[Array, "*batch"]:
     """The design's smallest singular value that is not zero, from a regression's root."""
     return 1 / jnp.vectorize(singular_values, signature="(k,d)->(r)")(root)[..., 0]
+
+
+def is_determined(independence: Float[Array, ""]) -> Bool[Array, ""]:
+    """Whether a regressor with this share of its own can be told from the others' rounding."""
+    return independence > jnp.finfo(independence.dtype).eps ** 0.65
