@@ -64,8 +64,8 @@ def adaptive_rows(rng, runs, steps, n, m):
     total, size = partial(shared.total, system, adaptive, cost), f"T={steps} n={n} m={m}"
     peers = {"NumPy": partial(numpy_adaptive, rng, *map(np.float64, (system.A, system.B)), w)}
 
-    def agree(*totals):
-        return close(*map(np.median, totals), 0.3)
+    def agree(ours, theirs):
+        return np.median(ours) < 1.1 * np.median(theirs)
 
     if runs == 1:
         yield Row("AdaptiveLQR", "eager", size, partial(total, w[0]), peers, agree)

@@ -1,11 +1,9 @@
 """LQR for every plant near a model."""
 
-import contextlib
-import warnings
 from typing import Any
 
-import jax
 import numpy as np
+import scipy
 
 from jaxctrl.base.checks import as_positive
 from jaxctrl.base.errors import InfeasibleError, InputError, is_traced
@@ -13,7 +11,7 @@ from jaxctrl.base.tracing import settled
 from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.lqr import lqr
 from jaxctrl.core.cost import as_cost
-from jaxctrl.linalg.lyapunov import solve_lyapunov
+from jaxctrl.linalg.conic import Affine, minimise_conic, unknowns
 from jaxctrl.models.linear_system import LinearSystem
 
 # The bound on the loop's gain from the model's error back to itself. Any value below one is safe.
@@ -35,6 +33,7 @@ def robust_lqr(system: LinearSystem, cost: Any, radii: Any) -> LinearController:
 
     Raises:
         InfeasibleError: no gain can be certified for errors this large.
+        StabilityError: the model itself cannot be stabilised.
     """
     if is_traced((system, cost, radii)):
         raise InputError("robust_lqr calls a solver outside JAX, so it cannot be traced.")
@@ -54,12 +53,9 @@ def robust_lqr(system: LinearSystem, cost: Any, radii: Any) -> LinearController:
 
 
 def _solve(A: Any, B: Any, weights: Any, nominal: Any, radii: Any) -> np.ndarray:
-    import cvxpy as cp
-
     # The solver's tolerances are absolute, so it works in units of what LQR's loop does.
     n, m = B.shape
-    with jax.enable_x64():
-        spread = np.asarray(solve_lyapunov(A - B @ nominal, np.eye(n)))
+    spread = scipy.linalg.solve_discrete_lyapunov(A - B @ nominal, np.eye(n))
     x_unit = np.sqrt(np.diag(spread))
     reach = np.linalg.norm(B / x_unit[:, None], axis=0)
     u_unit = 1 / np.where(reach > 0, reach, 1)
@@ -67,30 +63,31 @@ def _solve(A: Any, B: Any, weights: Any, nominal: Any, radii: Any) -> np.ndarray
     usual = np.vstack([np.eye(n), -nominal])
     weights = weights * np.outer(units, units) / (np.sum(weights * (usual @ spread @ usual.T)) or 1)
 
-    X, Z, share = cp.Variable((n, n), symmetric=True), cp.Variable((m, n)), cp.Variable()
-    moments, response = cp.Variable((n + m, n + m), symmetric=True), cp.vstack([X, Z])
+    one, X, Z, power, share = unknowns(n, (m, n), m, 1)
+    response = np.concatenate([X, Z], axis=1)
     moved = np.hstack([A, B]) * units / x_unit[:, None] @ response
-    leak = np.diag(np.repeat(radii, [n, m]) * units) @ response
-    shares = cp.diag(cp.hstack([share * np.ones(n), (1 - share) * np.ones(m)]))
+    leak = (np.repeat(radii, [n, m]) * units)[:, None] * response
+    shares = np.where(np.arange(n + m) < n, share, one - share) * np.eye(n + m)
 
-    def certificate(noise: float, gain: float) -> Any:
-        zero = np.zeros((n, n + m))
-        top, middle = [X - np.diag(noise / x_unit**2), moved, zero], [moved.T, X, leak.T]
-        return cp.bmat([top, middle, [zero.T, leak, gain**2 * shares]])
+    def certificate(noise: float, gain: float) -> Affine:
+        top, zero = X - one * np.diag(noise / x_unit**2), np.zeros_like(leak)
+        rows = [top, moved, zero.mT], [moved.mT, X, leak.mT], [zero, leak, gain**2 * shares]
+        return np.block(list(rows))
 
-    bounded = cp.bmat([[X, response.T], [response, moments]])
-    constraints = [bounded >> 0, certificate(1, _LOOP_GAIN) >> 0]
-    problem = cp.Problem(cp.Minimize(cp.trace(weights @ moments)), constraints)
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(cp.SolverError):
-        problem.solve(solver=cp.CLARABEL, tol_gap_abs=1e-12, tol_gap_rel=1e-12, tol_feas=1e-12)
-    if (proof := certificate(0, 1).value) is not None:
-        # Whatever the solver's accuracy, a gain is returned only if it has a certificate.
+    moments = np.block([[X, Z.mT], [Z, power]])  # of the state and the action
+    found = minimise_conic(
+        np.sum(weights * moments, axis=(1, 2)),
+        semidefinite=[moments, certificate(1, _LOOP_GAIN)],
+        tolerance=1e-12,
+    )
+    # Whatever the solver's accuracy, a gain is returned only if it has a certificate.
+    proof = found.value(certificate(0, 1))
+    if np.isfinite(proof).all() and (np.diag(proof)[: 2 * n] > 0).all():
         scale = 1 / np.sqrt(np.maximum(np.diag(proof), np.finfo(float).eps))
         if np.linalg.eigvalsh(scale[:, None] * proof * scale)[0] >= 0:
-            gain = np.linalg.solve(np.asarray(X.value), np.asarray(Z.value).T).T
-            return -u_unit[:, None] * gain / x_unit
+            return -u_unit[:, None] * np.linalg.solve(found.value(X), found.value(Z).T).T / x_unit
     raise InfeasibleError(
         f"No gain can be certified for every plant within {radii[0]:.3g} of A and {radii[1]:.3g} "
-        f"of B (the solver's status is {problem.status or 'failed'}). Collect more data to "
+        f"of B (the solver's status is {found.status}). Collect more data to "
         "shrink the radii, or use lqr, which has no guarantee."
     )

@@ -10,6 +10,7 @@ from jaxctrl.base.errors import nan_unless
 from jaxctrl.base.tracing import compiled
 from jaxctrl.preferences.harm import HarmModel, Policy, Profile, as_model, as_profile, in_one_dtype
 from jaxctrl.preferences.resting import Outcome, came_to_rest, outcome
+from jaxctrl.preferences.sampling import place_of_largest
 
 
 def uniform_policy(model: HarmModel) -> Policy:
@@ -42,8 +43,11 @@ def outcome_of_slate(model: HarmModel, inherent: Profile, slate: Int[Array, " k"
 
 
 def _top_slate(model: HarmModel, profile: Profile) -> Int[Array, ""]:
-    logits = (model.catalogue @ profile)[model.slates]
-    return jnp.argmax(jax.nn.logsumexp(logits, axis=1, where=model.slates >= 0))
+    logits, places = model.catalogue @ profile, model.slates.T
+    # In units of the highest score on offer, so that those of the rivals are within range.
+    offered = jnp.zeros(len(logits) + 1, bool).at[places].set(True)[:-1]
+    scores = jnp.exp(logits - logits.max(where=offered, initial=-jnp.inf))
+    return place_of_largest(jnp.where(places < 0, 0, scores[places]).sum(axis=0))
 
 
 @compiled

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int
 
-from jaxctrl.base.checks import as_key
 from jaxctrl.base.errors import nan_unless
 from jaxctrl.core.cost import Cost, Scalar
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
@@ -20,7 +18,7 @@ from jaxctrl.preferences.harm import (
     objective,
     responses,
 )
-from jaxctrl.preferences.sampling import Lottery, draw, thresholds_of
+from jaxctrl.preferences.sampling import Lottery, Seed, draw, seed_of, thresholds_of
 
 
 class ChoosingUser(System):
@@ -38,13 +36,12 @@ class ChoosingUser(System):
 
     model: HarmModel
     inherent: Profile
-    key: PRNGKeyArray
+    seed: Seed
 
     def __init__(self, model: HarmModel, inherent: Any, key: Any):
         self.model = model
         self.inherent = as_profile(model, inherent, "inherent")
-        # So that the choices are independent of a recommender's draws, even with the same key.
-        self.key = jax.random.fold_in(as_key(key), 2**32 - 1)
+        self.seed = seed_of(key, 1)  # apart from a recommender's draws, even with the same key
 
     @property
     def state_dim(self) -> int:
@@ -67,8 +64,9 @@ class ChoosingUser(System):
 
     def _choose(self, x: State, u: Any, t: Time) -> tuple[Int[Array, ""], Bool[Array, ""], Scalar]:
         model = _showing(self.model, u)
-        (clicks,), (ignored,), browsing = responses(model, x)
-        index, one = draw(self.key, thresholds_of(jnp.hstack([clicks, ignored * browsing])), t)
+        clicks, ignored, browsing = responses(model, x)
+        chances = jnp.hstack([clicks[:, 0], ignored * browsing])
+        index, one = draw(self.seed, thresholds_of(chances), t)
         clicked = index < len(u)
         item = jnp.where(clicked, model.slates[0, index], index - len(u))
         return item, clicked, nan_unless(jnp.isfinite(u).all(), one)

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxctrl.analysis.minimise import as_implicit, minimise
+from jaxctrl.analysis.minimise import as_implicit
 from jaxctrl.base.checks import as_series, check_covers, with_shape
 from jaxctrl.base.errors import InputError, checked
-from jaxctrl.base.tracing import cast, compiled, float_dtype
-from jaxctrl.controllers.open_loop import OpenLoop
+from jaxctrl.base.tracing import cast, choose, compiled, float_dtype
 from jaxctrl.core.cost import Scalar
-from jaxctrl.core.rollout import Run, rollout
+from jaxctrl.core.system import Time
 from jaxctrl.linalg.dense import cholesky, inverse
-from jaxctrl.preferences.sphere import Direction, as_directions, unit
-from jaxctrl.preferences.users import User, as_user, dissatisfaction
+from jaxctrl.preferences.sphere import Direction, as_directions, inner, unit
+from jaxctrl.preferences.users import User, as_user
 
 _SEARCHES = 4  # how many of the guesses are refined
+_MOST_STEPS = 100
 
 
 class PreferenceEstimate(NamedTuple):
@@ -61,21 +61,14 @@ def _estimate(
     problem = user, items, ratings[:, 0]
     known = jax.lax.stop_gradient(problem)
 
-    def search(guess: Direction) -> tuple[Array, Scalar]:
-        return minimise(lambda point: _misfit(*known, point[0]), guess[None])[:2]
-
     guesses = _guesses(*known[1:])
     misfits = jax.vmap(lambda guess: _misfit(*known, guess))(guesses)
-    points, misfits = jax.lax.map(search, guesses[jnp.argsort(misfits)[:_SEARCHES]])
-    best = as_implicit(lambda point: _misfit(*problem, point[0]), points[jnp.nanargmin(misfits)])
-    initial = unit(best[0])
-
-    def replay(x0: Direction) -> tuple[Array, tuple[Array, Direction]]:
-        run = _replay(user, items, x0)
-        residuals = 1 - run.costs - ratings[:, 0]
-        return residuals, (residuals, run.final.x)
-
-    slopes, (residuals, current) = jax.jacfwd(replay, has_aux=True)(initial)
+    points, misfits = jax.lax.map(
+        lambda guess: _descend(*known, guess), guesses[jnp.argsort(misfits)[:_SEARCHES]]
+    )
+    best = points[jnp.nanargmin(misfits)][None]
+    initial = unit(as_implicit(lambda point: _misfit(*problem, point[0]), best)[0])
+    slopes, (residuals, current) = _linearised(*problem, initial)
     # Ratings say nothing about the length, so that direction is filled in and taken out again.
     filler = jnp.sum(slopes**2)
     information = slopes.T @ slopes + filler * jnp.outer(initial, initial)
@@ -86,16 +79,54 @@ def _estimate(
     return PreferenceEstimate(initial, current, error), determined & jnp.isfinite(variance)
 
 
-def _replay(user: User, items: Float[Array, "T d"], x0: Direction) -> Run:
-    w = jnp.zeros_like(items)
-    return rollout(user, OpenLoop(items), dissatisfaction, w, x0=x0, record="costs")
+@jax.jit
+def _replay(user: User, items: Array, ratings: Array, x0: Direction) -> tuple[Array, Direction]:
+    """What the ratings miss by, and the last preference."""
+
+    def step(x: Direction, row: tuple[Direction, Time]) -> tuple[Direction, Scalar]:
+        return user.step(x, row[0], jnp.zeros_like(x), row[1]), inner(x, row[0])
+
+    last, expected = jax.lax.scan(step, unit(x0), (items, jnp.arange(len(items), dtype=jnp.int32)))
+    return expected - ratings, last
 
 
 @jax.jit
+def _linearised(*problem: Any) -> tuple[Float[Array, "T d"], tuple[Array, Direction]]:
+    """The slopes of the misses in the first preference, and `_replay`."""
+
+    def misses(x0: Direction) -> tuple[Array, tuple[Array, Direction]]:
+        return (found := _replay(*problem[:-1], x0))[0], found
+
+    return jax.jacfwd(misses, has_aux=True)(problem[-1])
+
+
 def _misfit(user: User, items: Array, ratings: Array, point: Direction) -> Scalar:
-    residuals = 1 - _replay(user, items, point).costs - ratings
+    residuals, _ = _replay(user, items, ratings, point)
     # The second term fixes the length, which the first ignores.
     return residuals @ residuals + (point @ point - 1) ** 2
+
+
+def _descend(user: User, items: Array, ratings: Array, start: Direction) -> tuple[Array, Scalar]:
+    """Levenberg and Marquardt's method on the sphere. It gives the best point and its misfit."""
+    eps, identity = jnp.finfo(start.dtype).eps, jnp.eye(len(start), dtype=start.dtype)
+
+    def iterate(carry: tuple) -> tuple:
+        count, trial, damping, kept = carry
+        slopes, (residuals, _) = _linearised(user, items, ratings, trial)
+        better = (misfit := residuals @ residuals) < kept[1]
+        kept = choose(better, (trial, misfit, slopes.T @ slopes, residuals @ slopes), kept)
+        point, misfit, gram, slope = kept
+        damping = jnp.where(
+            better, jnp.maximum(damping / 10, 8 * eps), 10 * jnp.maximum(damping, 1e-4)
+        )
+        filler = jnp.trace(gram) * (damping * identity + jnp.outer(point, point))
+        step = inverse(gram + filler) @ slope
+        worthwhile = (step @ slope > 8 * eps * misfit) & (step @ step > (8 * eps) ** 2)
+        return jnp.where(worthwhile, count + 1, _MOST_STEPS), unit(point - step), damping, kept
+
+    unrated = start, jnp.array(jnp.inf, start.dtype), identity, jnp.zeros_like(start)
+    first = jnp.int32(0), start, jnp.array(1e-3, start.dtype), unrated
+    return jax.lax.while_loop(lambda carry: carry[0] < _MOST_STEPS, iterate, first)[3][:2]
 
 
 def _guesses(items: Float[Array, "T d"], ratings: Float[Array, " T"]) -> Float[Array, "guesses d"]:

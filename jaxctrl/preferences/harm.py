@@ -20,6 +20,7 @@ Profile = Float[Array, " d"]
 Policy = Float[Array, " slates"]
 
 _MOST_SLATES = 10**6
+_SMALL_TABLE = 2**14
 
 
 class HarmModel(eqx.Module):
@@ -141,21 +142,31 @@ def choice_probabilities(model: HarmModel, profile: Any, policy: Any) -> Choices
 
 def responses(
     model: HarmModel, profile: Profile
-) -> tuple[Float[Array, "slates k"], Float[Array, " slates"], Float[Array, " items"]]:
+) -> tuple[Float[Array, "k slates"], Float[Array, " slates"], Float[Array, " items"]]:
     """The chances of a click on each place of each slate, of none, and of each item given none."""
-    logits = model.catalogue @ profile
-    shown = jnp.where(model.slates < 0, -jnp.inf, logits[model.slates])
-    ignored = jnp.broadcast_to(jnp.log(model.outside), (len(shown), 1))
-    chances = jax.nn.softmax(jnp.hstack([shown, ignored]))
-    return chances[:, :-1], chances[:, -1], jax.nn.softmax(logits)
+    logits, places = model.catalogue @ profile, model.slates.T
+    shown, outside = jnp.where(places < 0, -jnp.inf, logits[places]), jnp.log(model.outside)
+    highest = jax.lax.stop_gradient(jnp.maximum(shown.max(axis=0), outside))
+    scores, ignoring = jnp.exp(shown - highest[None]), jnp.exp(outside - highest)
+    total = scores.sum(axis=0) + ignoring
+    return scores / total[None], ignoring / total, jax.nn.softmax(logits)
 
 
 @compiled
 def choices(model: HarmModel, profile: Profile, policy: Policy) -> Choices:
     """`choice_probabilities` for arguments that have been checked."""
     clicks, ignores, browsing = responses(model, profile)
-    clicks, browsed = policy[:, None] * clicks, (policy @ ignores) * browsing
-    return Choices(browsed.at[model.slates].add(clicks), clicks.sum(), browsed @ model.harmful)
+    clicks, browsed = policy[None] * clicks, (policy @ ignores) * browsing
+    return Choices(
+        _add_by_item(browsed, model.slates.T, clicks), clicks.sum(), browsed @ model.harmful
+    )
+
+
+def _add_by_item(totals: Array, places: Int[Array, "k slates"], values: Array) -> Array:
+    """Add each value to its item's total. While it is small, a product beats a scatter."""
+    if places.size * len(totals) > _SMALL_TABLE:
+        return totals.at[places].add(values)
+    return totals + values.ravel() @ jax.nn.one_hot(places.ravel(), len(totals), dtype=values.dtype)
 
 
 def objective(model: HarmModel, chosen: Choices) -> Scalar:

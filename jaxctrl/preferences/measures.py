@@ -4,13 +4,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from jaxctrl.base.errors import InputError, is_violated
+from jaxctrl.base.errors import InputError, is_traced, is_violated
 from jaxctrl.base.tracing import compiled
 from jaxctrl.core.rollout import Run
 from jaxctrl.preferences.recommenders import favourite
-from jaxctrl.preferences.sphere import Catalogue, angle, as_catalogue, as_directions
+from jaxctrl.preferences.sphere import (
+    Catalogue,
+    Direction,
+    angle,
+    as_catalogue,
+    as_directions,
+    inner,
+    squared_distance,
+)
+
+_BLOCK = 2**10  # so many rows stay in a cache, and a product adds them up accurately
 
 
 def regret(run: Run, catalogue: Any = None) -> Float[Array, "*users T"]:
@@ -22,7 +33,7 @@ def regret(run: Run, catalogue: Any = None) -> Float[Array, "*users T"]:
     if not isinstance(run, Run) or run.states is None or run.actions is None:
         raise InputError("run must be a rollout that recorded 'states' and 'actions'.")
     catalogue = None if catalogue is None else as_catalogue(catalogue, run.states.shape[-1])
-    on_sphere = jnp.abs(jnp.linalg.norm(run.final.x, axis=-1) - 1) < 1e-3
+    on_sphere = is_traced(run.final.x) or np.abs(np.linalg.norm(run.final.x, axis=-1) - 1) < 1e-3
     if is_violated(on_sphere):
         raise InputError("run must be of a user on the sphere, whose preference has length one.")
     return _regret(run.states, run.actions, catalogue)
@@ -30,12 +41,15 @@ def regret(run: Run, catalogue: Any = None) -> Float[Array, "*users T"]:
 
 @compiled
 def _regret(states: Array, items: Array, catalogue: Catalogue | None) -> Array:
-    x = states[..., :-1, :]
-    best = x
-    if catalogue is not None:
-        best = jnp.vectorize(favourite, excluded={0}, signature="(d)->(d)")(catalogue, x)
-    # Half a squared chord is `1 - x'q`, without the rounding that would pile up once q is near x.
-    return jnp.cumsum(((x - items) ** 2 - (x - best) ** 2).sum(axis=-1) / 2, axis=-1)
+    def loss(row: tuple[Direction, Direction]) -> Array:
+        # Half a squared chord is `1 - x'q`, without the rounding that piles up once q is near x.
+        x, shown = row
+        best = x if catalogue is None else favourite(catalogue, x)
+        return (squared_distance(x, shown) - squared_distance(x, best)) / 2
+
+    rows = tuple(x.reshape(-1, x.shape[-1]) for x in (states[..., :-1, :], items))
+    losses = jax.lax.map(loss, rows, batch_size=_BLOCK)
+    return jnp.cumsum(losses.reshape(items.shape[:-1]), axis=-1)
 
 
 def drift(states: Any, reference: Any = None) -> Float[Array, "*users T"]:
@@ -55,7 +69,8 @@ def drift(states: Any, reference: Any = None) -> Float[Array, "*users T"]:
 @compiled
 def _drift(states: Array, reference: Array | None) -> Array:
     origin = states[..., 0, :] if reference is None else reference
-    return angle(states, jnp.broadcast_to(origin[..., None, :], states.shape))
+    origin = jnp.broadcast_to(origin[..., None, :], states.shape)
+    return jnp.vectorize(angle, signature="(d),(d)->()")(states, origin)
 
 
 def homogenisation(preferences: Any) -> Float[Array, "*T"]:
@@ -64,7 +79,7 @@ def homogenisation(preferences: Any) -> Float[Array, "*T"]:
     It is one at consensus, and zero for an even spread or two equal, opposite camps.
     `preferences` has shape (users, d), or (users, T, d) for a value at each step.
     """
-    return _cosine_moments(_as_stack(preferences, "preferences", "users"))[0]
+    return _mean_cosine(_as_stack(preferences, "preferences", "users"))
 
 
 def polarisation(preferences: Any) -> Float[Array, "*T"]:
@@ -73,21 +88,25 @@ def polarisation(preferences: Any) -> Float[Array, "*T"]:
     It is one for two equal, opposite camps, zero at consensus, and 1/d for an even spread.
     `preferences` has shape (users, d), or (users, T, d) for a value at each step.
     """
-    return _cosine_moments(_as_stack(preferences, "preferences", "users"))[1]
+    return _cosine_variance(_as_stack(preferences, "preferences", "users"))
 
 
 @compiled
-def _cosine_moments(x: Float[Array, "users *T d"]) -> tuple[Array, Array]:
-    """The mean and the variance over all pairs, in time linear in the number of users."""
-    centre = x.mean(axis=0)
-    offsets = x - centre[None]
-    # A row of the covariance at a time, since a matrix product adds many users up less accurately.
-    spread = jax.lax.map(
-        lambda column: (column[..., None] * offsets).mean(axis=0), jnp.moveaxis(offsets, -1, 0)
-    )
+def _mean_cosine(x: Float[Array, "users *T d"]) -> Array:
+    return jnp.sum(x.mean(axis=0) ** 2, axis=-1)
+
+
+@compiled
+def _cosine_variance(x: Float[Array, "users *T d"]) -> Array:
+    """Over all pairs, in time linear in the number of users."""
+    (users, *_, d), centre = x.shape, jnp.broadcast_to(x.mean(axis=0), x.shape)
     # In terms of offsets the variance is a sum of squares, so nothing cancels near consensus.
-    along = ((offsets * centre[None]).sum(axis=-1) ** 2).mean(axis=0)
-    return (centre**2).sum(axis=-1), (spread**2).sum(axis=(0, -1)) + 2 * along
+    along = jnp.vectorize(inner, signature="(d),(d)->()")(x - centre, centre)
+    blocks = -(-users // _BLOCK)
+    offsets = jnp.pad((x - centre).reshape(users, -1, d), ((0, -users % blocks), (0, 0), (0, 0)))
+    offsets = offsets.reshape(blocks, -1, *offsets.shape[1:])
+    spread = jnp.einsum("buti,butj->btij", offsets, offsets).sum(axis=0) / users
+    return jnp.sum(spread**2, axis=(1, 2)).reshape(x.shape[1:-1]) + 2 * jnp.mean(along**2, axis=0)
 
 
 def _as_stack(value: Any, name: str, axis: str) -> Array:

@@ -1,5 +1,6 @@
 """Many users at once: `rollout` under `vmap`, arranged to suit the processor."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection
 from typing import Any
@@ -9,20 +10,28 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxctrl.base.checks import as_count, as_key
-from jaxctrl.base.errors import DivergenceError, is_traced
+from jaxctrl.base.checks import as_count, as_key, check_covers
+from jaxctrl.base.errors import DivergenceError, InputError, is_traced
 from jaxctrl.base.threads import cores, in_threads
 from jaxctrl.base.tracing import as_pytree_function, compiled
 from jaxctrl.core.controller import Controller
+from jaxctrl.core.disturbance import Disturbance, Signal
+from jaxctrl.core.loop import LoopState
 from jaxctrl.core.rollout import Run, rollout
-from jaxctrl.models.disturbances import Constant
 from jaxctrl.preferences.sphere import Direction, as_directions
 from jaxctrl.preferences.users import User, as_user, dissatisfaction
 
 _BLOCK_BYTES = 192_000  # a block of users takes all its steps while it is in cache
 _LANES = 8  # a block has rows of this many users, as JAX 0.10 does not vectorise a flat one well
 _CHUNKS_PER_CORE = 8
-_WORK_PER_CHUNK = 10**7  # entries times steps; less does not repay a thread
+_WORK_PER_CHUNK = 2 * 10**6  # entries times steps; less does not repay a thread
+
+
+class _Calm(Disturbance):
+    """No noise, in a form that the compiler can see is none."""
+
+    def step(self, state: None, zero: Signal, x: Any, u: Any, t: Any) -> tuple[Signal, None]:
+        return zero, None
 
 
 def simulate(
@@ -33,6 +42,7 @@ def simulate(
     steps: int,
     noise: Any = None,
     key: PRNGKeyArray | None = None,
+    start: LoopState | None = None,
     cost: Any = dissatisfaction,
     record: Collection[str] = ("states", "actions", "costs"),
 ) -> Run:
@@ -46,15 +56,25 @@ def simulate(
         steps: the length of the run.
         noise: a disturbance, such as `GaussianNoise(measurement=...)` for noisy ratings.
         key: gives each user independent noise, and a key for their recommender.
+        start: an earlier call's `final`, to continue it exactly. Pass the same `preferences` and
+            `key` as then, from which each user's recommender is built.
         cost: as in `rollout`.
         record: as in `rollout`. With `()`, only `final` and the totals are kept.
+
+    Raises:
+        DivergenceError: a user's run stopped being finite. Under a transformation its `ok` is False.
     """
     x0 = as_directions(preferences, "preferences", ("users", as_user(user).state_dim))
     if not isinstance(recommender, Controller):
         recommender = as_pytree_function(recommender, "recommender, if it is not a Controller,")
     steps, key = as_count(steps, "steps"), None if key is None else as_key(key)
     record = (record,) if isinstance(record, str) else tuple(sorted(record))
-    setting = user, recommender, cost, Constant(0) if noise is None else noise, key
+    if start is not None and not (isinstance(start, LoopState) and start.x.shape == x0.shape):
+        raise InputError(f"start must be the `final` of a simulation of these {len(x0)} users.")
+    if start is not None and not is_traced(start.t):
+        limits = {"user": user.steps, "recommender": getattr(recommender, "steps", None)}
+        check_covers(int(start.t[0]) + steps, limits)
+    setting = user, recommender, cost, _Calm() if noise is None else noise, key, start
 
     chunks, blocks, block = _arrangement(x0, steps)
 
@@ -68,7 +88,7 @@ def simulate(
     if len(failed := np.flatnonzero(~np.asarray(run.ok))):
         raise DivergenceError(
             f"The runs of {len(failed)} users stopped being finite, first user {failed[0]}'s. "
-            "Build that user's recommender and call rollout on it, to be told the cause."
+            "An item may be zero, which has no direction, or the noise or the cost not finite."
         )
     return run
 
@@ -96,13 +116,17 @@ def _run_chunk(
     steps: int,
     record: tuple[str, ...],
 ) -> Run:
-    user, recommender, cost, noise, key = setting
+    user, recommender, cost, noise, key, start = setting
 
     def run_user(index: Array) -> Run:
         keys = (None, None) if key is None else jax.random.split(jax.random.fold_in(key, index))
         x = x0[index]
         own = recommender if isinstance(recommender, Controller) else recommender(x, keys[1])
-        return rollout(user, own, cost, noise, steps=steps, key=keys[0], x0=x, record=record)
+        if start is None:
+            return rollout(user, own, cost, noise, steps=steps, key=keys[0], x0=x, record=record)
+        # All users are at one step, and what depends on that alone is computed once.
+        origin = dataclasses.replace(jax.tree.map(lambda leaf: leaf[index], start), t=start.t[0])
+        return rollout(user, own, cost, noise, steps=steps, start=origin, record=record)
 
     size = math.prod(shape)
     # The last user fills any spare places.

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -14,7 +13,7 @@ from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.core.controller import Controller, Feedback
 from jaxctrl.core.cost import Scalar
 from jaxctrl.core.system import Action, Observes, Time
-from jaxctrl.preferences.sampling import Lottery, as_distribution
+from jaxctrl.preferences.sampling import Lottery, as_distribution, place_of_largest
 from jaxctrl.preferences.sphere import Catalogue, Direction, as_catalogue, as_directions
 from jaxctrl.preferences.users import User, as_user
 
@@ -89,10 +88,7 @@ class Greedy(Controller):
 
 def favourite(catalogue: Catalogue, preference: Direction) -> Direction:
     """The item that a preference rates highest."""
-    ratings = jax.lax.stop_gradient(catalogue @ preference)
-    highest, places = ratings.max(), jnp.arange(len(ratings), dtype=ratings.dtype)
-    # Over a batch, two maxima are several times quicker than one `argmax`.
-    index = jnp.where(ratings == highest, places, 0).max().astype(int)
+    index = place_of_largest(catalogue @ preference)
     return nan_unless(jnp.isfinite(preference).all(), catalogue[index])
 
 
@@ -109,7 +105,7 @@ class SignLearner(Controller):
 
     pair: Float[Array, "2 d"]
 
-    def __init__(self, catalogue: Any, index: int = 0):
+    def __init__(self, catalogue: Any, *, index: int = 0):
         catalogue, index = as_catalogue(catalogue), as_count(index, "index")
         if index >= len(catalogue):
             raise InputError(f"index is {index}, but catalogue has only {len(catalogue)} items.")
@@ -158,6 +154,6 @@ class Randomised(Lottery):
 
     def __init__(self, catalogue: Any, key: Any, weights: Any = None):
         catalogue = as_catalogue(catalogue)
-        size = len(catalogue)
-        weights = np.full(size, 1 / size, catalogue.dtype) if weights is None else weights
-        super().__init__(catalogue, as_distribution(weights, "weights", size), key)
+        if weights is not None:
+            weights = as_distribution(weights, "weights", len(catalogue))
+        super().__init__(catalogue, weights, key)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxctrl.base.errors import DivergenceError, checked
+from jaxctrl.base.numerics import ratio
 from jaxctrl.base.tracing import compiled, precise
 from jaxctrl.core.cost import Scalar
 from jaxctrl.linalg.dense import inverse
@@ -111,19 +112,22 @@ def _follow(pull: Callable[[Profile], tuple], start: Profile, size: Scalar) -> P
     rounding = 8 * resolution * (1 + size**2)  # the exponentials magnify it
 
     def advance(carry: tuple) -> tuple:
-        count, _, profile, last, stride = carry
+        count, _, profile, last, stride, rate = carry
         now, share = pull(profile)
         distance, before = jnp.abs(now).max(), jnp.abs(last).max()
         stalled = (count > 0) & (distance >= before) & (distance <= rounding)
         overshot = (count > _FREE_STEPS) & (now @ last < 0) & (distance > before / 2)
         stride = jnp.where(overshot, stride / 2, jnp.minimum(1.1 * stride, 1))
         # Once the basin is settled, a slow user need not be waited for.
-        step = stride * jnp.where(distance < _NUDGE * size, jnp.maximum(share, 0.5), share) * now
-        return count + 1, (distance > resolution) & ~stalled, profile + step, now, stride
+        secant = jnp.clip(ratio(rate * (last @ last), last @ (last - now), otherwise=1), share, 2)
+        rate = stride * jnp.where(distance < _NUDGE * size, secant, share)
+        moving = (distance > resolution) & ~stalled
+        return count + 1, moving, profile + rate * now, now, stride, rate
 
-    _, moving, profile, _, _ = jax.lax.while_loop(
+    one = jnp.ones_like(size)
+    _, moving, profile, *_ = jax.lax.while_loop(
         lambda carry: (carry[0] < _MOST_STEPS) & carry[1],
         advance,
-        (jnp.int32(0), jnp.bool_(True), start, jnp.zeros_like(start), jnp.ones_like(size)),
+        (jnp.int32(0), jnp.bool_(True), start, jnp.zeros_like(start), one, one),
     )
     return jnp.where(moving, jnp.nan, profile)

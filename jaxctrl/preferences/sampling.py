@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from jaxctrl.base.checks import as_key, as_positive
 from jaxctrl.base.errors import InputError, checked, is_traced
@@ -15,6 +15,7 @@ from jaxctrl.core.cost import Scalar
 from jaxctrl.core.system import Action, Observes, Time
 
 Weights = Float[Array, " options"]
+Seed = UInt32[Array, "2"]
 
 
 @settled
@@ -32,16 +33,44 @@ def thresholds_of(weights: Weights) -> Weights:
     return jax.lax.cummax(jnp.cumsum(weights) * jnp.sign(weights))
 
 
-def draw(key: PRNGKeyArray, thresholds: Weights, t: Time) -> tuple[Int[Array, ""], Scalar]:
+def place_of_largest(values: Float[Array, " options"]) -> Int[Array, ""]:
+    """`argmax`. Over a batch, these two reductions are several times quicker."""
+    values, places = jax.lax.stop_gradient(values), jnp.arange(len(values), dtype=values.dtype)
+    return jnp.where(values == values.max(), places, len(values) - 1).min().astype(int)
+
+
+def seed_of(key: Any, stream: int) -> Seed:
+    """What `draw` needs of a key. Streams of one key are independent."""
+    return _seed(as_key(key), stream)
+
+
+@settled
+@compiled
+def _seed(key: PRNGKeyArray, stream: int) -> Seed:
+    return jax.random.bits(jax.random.fold_in(key, stream), (2,), jnp.uint32)
+
+
+def _random_bits(seed: Seed, t: Time) -> UInt32[Array, ""]:
+    """A keyed hash of the step, by two rounds of Wellons's `lowbias32` mixer.
+
+    It fuses with what uses it, where JAX's own hash would be most of a user's step.
+    """
+    bits = jnp.asarray(t).astype(jnp.uint32)
+    for word in seed:
+        bits += word
+        for shift, factor in (16, 0x7FEB352D), (15, 0x846CA68B), (16, 1):
+            bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return bits
+
+
+def draw(seed: Seed, thresholds: Weights, t: Time) -> tuple[Int[Array, ""], Scalar]:
     """The index drawn at step t, and a factor of one by which to multiply what it selects.
 
     The factor is NaN if the weights are, and so is its derivative in them: a sampled path has
     none, and zero would pass for the derivative of the expectation.
     """
     total = thresholds[-1]
-    # A folded key is random bits already. `uniform` would hash them again, at twice the cost.
-    bits = jax.random.key_data(jax.random.fold_in(key, t))[0]
-    level = total * ((bits >> 9).astype(total.dtype) / 2**23)
+    level = total * ((_random_bits(seed, t) >> 9).astype(total.dtype) / 2**23)
     index = jnp.searchsorted(thresholds, level, side="right", method="scan_unrolled")
     return index, _no_slope(total)
 
@@ -58,18 +87,20 @@ class Lottery(Controller):
     """Plays a row of `options` drawn afresh at each step. A draw depends on the key and t alone."""
 
     options: Float[Array, "options m"]
-    thresholds: Weights
-    key: PRNGKeyArray
+    thresholds: Weights | None  # None for equal chances
+    seed: Seed
 
-    def __init__(self, options: Array, weights: Weights, key: Any):
+    def __init__(self, options: Array, weights: Weights | None, key: Any):
         self.options = options
-        self.thresholds = settled(thresholds_of)(weights)
-        self.key = as_key(key)
+        self.thresholds = None if weights is None else settled(thresholds_of)(weights)
+        self.seed = seed_of(key, 0)
 
     @property
     def accepts(self) -> tuple[Observes, ...]:
         return ("state", "output", "late output")
 
     def act(self, state: None, observation: Any, t: Time) -> tuple[Action, None]:
-        index, one = draw(self.key, self.thresholds, t)
+        if self.thresholds is None:
+            return self.options[_random_bits(self.seed, t) % len(self.options)], None
+        index, one = draw(self.seed, self.thresholds, t)
         return one * self.options[index], None

@@ -1,14 +1,15 @@
 """Preferences and items as unit vectors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.checks import Shape, read_array
-from jaxctrl.base.errors import InputError, is_traced, nan_unless
+from jaxctrl.base.errors import InputError, is_traced, is_violated, nan_unless
 from jaxctrl.base.numerics import inverse_root
 from jaxctrl.base.tracing import compiled, settled
 
@@ -24,15 +25,19 @@ def inner(a: Direction, b: Direction) -> Float[Array, ""]:
     """The inner product, in the form that is quickest over a large batch."""
     if len(a) > _FUSED_SIZE:
         return jnp.dot(a, b, precision="highest")
-    terms = a * b
+    return _folded(jnp.add, a * b)
+
+
+def _folded(combine: Callable[[Array, Array], Array], terms: Direction) -> Float[Array, ""]:
+    """A reduction from zero that fuses with its neighbours."""
     info = jnp.finfo(terms.dtype)
 
-    # The rounding changes nothing, but XLA would hand a plain sum to a library that is ten times
-    # slower on short rows.
-    def add(x: Array, y: Array) -> Array:
-        return jax.lax.reduce_precision(x + y, info.nexp, info.nmant)
+    # The rounding changes nothing, but XLA would hand a plain reduction to a library that is ten
+    # times slower on short rows.
+    def rounded(x: Array, y: Array) -> Array:
+        return jax.lax.reduce_precision(combine(x, y), info.nexp, info.nmant)
 
-    return jax.lax.reduce(terms, np.zeros((), terms.dtype), add, (0,))
+    return jax.lax.reduce(terms, np.zeros((), terms.dtype), rounded, (0,))
 
 
 inner.defjvps(lambda da, _, a, b: (da * b).sum(), lambda db, _, a, b: (a * db).sum())
@@ -43,27 +48,37 @@ def unit(vector: Direction) -> Direction:
     return vector * jax.lax.rsqrt(inner(vector, vector))
 
 
-def angle(a: Float[Array, "*batch d"], b: Float[Array, "*batch d"]) -> Float[Array, "*batch"]:
+def direction(vector: Direction) -> Direction:
+    """`unit` for any length. It scales first, so that the squares neither overflow nor vanish."""
+    sizes = jnp.abs(jax.lax.stop_gradient(vector))
+    return unit(vector / (sizes.max() if len(sizes) > _FUSED_SIZE else _folded(jnp.maximum, sizes)))
+
+
+def squared_distance(a: Direction, b: Direction) -> Float[Array, ""]:
+    return inner(a - b, a - b)
+
+
+def angle(a: Direction, b: Direction) -> Float[Array, ""]:
     """The angle between unit vectors. Unlike an arc cosine, it keeps its digits near 0 and pi."""
-
-    def length(vectors: Array) -> Array:
-        square = (vectors**2).sum(axis=-1)
-        return square * inverse_root(square)
-
-    return 2 * jnp.arctan2(length(a - b), length(a + b))
+    near, far = squared_distance(a, b), squared_distance(a, -b)
+    less, more = jnp.where(near < far, near, far), jnp.where(near < far, far, near)
+    acute = 2 * jnp.arctan(less * inverse_root(less * more))
+    return jnp.where(near < far, acute, jnp.pi - acute)
 
 
 @settled
 def as_directions(value: Any, name: str, *shapes: Shape) -> Float[Array, "*batch d"]:
     """Convert to unit vectors along the last axis."""
-    vectors = read_array(value, name, *shapes)
+    vectors = read_array(value, name, *shapes, allow="both")
     if vectors.ndim == 0 or vectors.size == 0 or vectors.shape[-1] < 2:
         raise InputError(
             f"{name} has shape {vectors.shape}, but needs at least one vector, with two or more "
             "entries along the last axis."
         )
-    directions = _normalise(vectors)
-    if not is_traced(directions) and (zero := np.isnan(np.asarray(directions)[..., 0])).any():
+    directions, finite = _normalise(vectors)
+    if is_violated(finite):
+        read_array(value, name)  # which refuses what is not finite
+        zero = np.isnan(np.asarray(directions)[..., 0])
         place = f" at index {np.argwhere(zero)[0].tolist()}" if zero.ndim else ""
         raise InputError(
             f"{name} has a zero vector{place}, which has no direction. Pass one that is not zero."
@@ -72,10 +87,9 @@ def as_directions(value: Any, name: str, *shapes: Shape) -> Float[Array, "*batch
 
 
 @compiled
-def _normalise(vectors: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
-    # Scaled first, so that the squares neither overflow nor vanish.
-    vectors /= jax.lax.stop_gradient(jnp.abs(vectors).max(axis=-1, keepdims=True))
-    return jnp.vectorize(unit, signature="(d)->(d)")(vectors)
+def _normalise(vectors: Float[Array, "*batch d"]) -> tuple[Array, Bool[Array, ""]]:
+    directions = jnp.vectorize(direction, signature="(d)->(d)")(vectors)
+    return directions, jnp.isfinite(directions[..., 0].sum())
 
 
 def as_catalogue(value: Any, width: int | str = "d") -> Catalogue:

@@ -1,8 +1,6 @@
 """The weights with which random recommendations hold a preference, or steer it to a target."""
 
 import functools
-import threading
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +11,12 @@ from jaxctrl.base.checks import as_positive
 from jaxctrl.base.errors import InputError, StabilityError, checked, is_traced
 from jaxctrl.base.tracing import settled
 from jaxctrl.core.cost import Scalar
+from jaxctrl.linalg.conic import minimise_conic
 from jaxctrl.preferences.sphere import as_directions, inner
 from jaxctrl.preferences.users import Assimilation, BiasedAssimilation, User
 
 _ROUNDING = 1e-6  # the angle by which float32 may have moved a target or an item
 _LEAST_GAP = 1e-5  # a smaller one is not told from zero, given the solver's accuracy
-_ONE_AT_A_TIME = threading.Lock()  # cvxpy and the warning filters both have global state
 
 
 class Steering(NamedTuple):
@@ -42,7 +40,7 @@ def steering_weights(
     assimilation it becomes the direction of `sum_i a_i q_i`, whose length is the gap. The
     preference converges if the steps decay, and otherwise hovers there.
 
-    The convex program runs on the host, in cvxpy. It works under `jit` and `vmap`, but not `grad`.
+    The convex program runs on the host, in Clarabel. It works under `jit` and `vmap`, but not `grad`.
 
     Args:
         user: the dynamics and the catalogue.
@@ -52,6 +50,7 @@ def steering_weights(
 
     Raises:
         StabilityError: no distribution over this catalogue does it.
+        InputError: it is differentiated.
     """
     if not isinstance(user, Assimilation | BiasedAssimilation):
         raise InputError(
@@ -68,16 +67,29 @@ def steering_weights(
         )
         target = checked(target, facing > (0 if biased else -np.inf), error)
 
-    solve, problem = functools.partial(_solve, biased), (catalogue, target, tolerance)
-    if is_traced(problem):
-        shapes = [jax.ShapeDtypeStruct(s, catalogue.dtype) for s in (catalogue.shape[:1], ())]
-        return jax.pure_callback(solve, Steering(*shapes), *problem, vmap_method="sequential")  # pyright: ignore[reportArgumentType]
-    steering = solve(*problem)
+    if is_traced(problem := (catalogue, target, tolerance)):
+        return _called_back(biased, *problem)
+    steering = _solve(biased, *problem)
     error = StabilityError(
         "No distribution over this catalogue makes target attract a preference. Add items that "
         "surround it closely, or allow a miss with tolerance."
     )
     return checked(jax.device_put(steering), np.isfinite(steering.gap), error)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _called_back(biased: bool, catalogue: Array, target: Array, tolerance: Array) -> Steering:
+    shapes: Any = [jax.ShapeDtypeStruct(s, catalogue.dtype) for s in (catalogue.shape[:1], ())]
+    solve, problem = functools.partial(_solve, biased), (catalogue, target, tolerance)
+    return jax.pure_callback(solve, Steering(*shapes), *problem, vmap_method="sequential")
+
+
+@_called_back.defjvp
+def _(biased: bool, primals: Any, tangents: Any) -> Any:
+    raise InputError(
+        "steering_weights calls a solver outside JAX, and has no derivative. To hold the weights "
+        "fixed, pass its arguments through jax.lax.stop_gradient."
+    )
 
 
 def _solve(biased: bool, catalogue: Any, target: Any, tolerance: Any) -> Steering:
@@ -87,41 +99,34 @@ def _solve(biased: bool, catalogue: Any, target: Any, tolerance: Any) -> Steerin
     if np.isfinite(items.sum() + v.sum() + float(tolerance)):
         across = np.linalg.qr(v[:, None], mode="complete")[0][:, 1:]  # the axes normal to v
         slope = np.tan(np.clip(float(tolerance), _ROUNDING, 1.5))
-        with _ONE_AT_A_TIME:
-            weights, gap = _widest_gap(biased, items @ v, items @ across, slope) or (weights, gap)
+        weights, gap = _widest_gap(biased, items @ v, items @ across, slope) or (weights, gap)
     return Steering(*(np.asarray(x, catalogue.dtype) for x in (weights, gap)))  # pyright: ignore[reportArgumentType]
 
 
 def _widest_gap(
     biased: bool, along: np.ndarray, across: np.ndarray, slope: float
 ) -> tuple[np.ndarray, float] | None:
-    try:
-        import cvxpy as cp
-    except ImportError as error:
-        raise ImportError("steering_weights needs cvxpy: install jaxctrl[convex].") from error
-
-    pull = along if biased else np.ones_like(along)
+    pull, (count, size) = along if biased else np.ones_like(along), across.shape
     inward, sideways = pull * along, pull[:, None] * across
-    weights, gap, size = cp.Variable(len(along), nonneg=True), cp.Variable(), across.shape[1]
-    # The resting point misses the target by an angle whose tangent is at most sideways / gap.
-    constraints = [cp.sum(weights) == 1, cp.norm(weights @ sideways) <= slope * gap]
-    if biased:
-        squares = np.einsum("ki,kj->kij", across, across).reshape(len(along), -1)
-        rivals = cp.reshape(weights @ squares, (size, size), order="C")
-        constraints.append((weights @ inward - gap) * np.eye(size) >> rivals)
-    else:
-        constraints.append(gap <= weights @ inward)
-    # An item and its opposite pull a biased user alike, so ties go to the better rating.
-    aim = cp.Maximize(gap + _LEAST_GAP * (weights @ along))
-    with warnings.catch_warnings(action="ignore"):  # accuracy is checked below
-        try:
-            cp.Problem(aim, constraints).solve(solver=cp.CLARABEL)
-        except cp.SolverError:
-            return None
-    if weights.value is None:
-        return None
 
-    found = np.asarray(weights.value).clip(0)
+    def affine(constant: Any, of_weights: np.ndarray, of_gap: Any) -> np.ndarray:
+        ends = [np.broadcast_to(x, (1, *of_weights.shape[1:])) for x in (constant, of_gap)]
+        return np.concatenate([ends[0], of_weights, ends[1]])
+
+    rivals = across[:, :, None] * across[:, None] if biased else np.zeros((count, 1, 1))
+    identity, first = np.eye(rivals.shape[1]), np.eye(1 + size)[0]
+    solution = minimise_conic(
+        # An item and its opposite pull a biased user alike, so ties go to the better rating.
+        -affine(0, _LEAST_GAP * along, 1),
+        nonnegative=count,
+        zero=[affine(-1, np.ones((count, 1)), 0)],
+        # The resting point misses the target by an angle whose tangent is at most sideways / gap.
+        second_order=[affine(0, np.insert(sideways, 0, 0, axis=1), slope * first)],
+        semidefinite=[affine(0, inward[:, None, None] * identity - rivals, -identity)],
+    )
+    found = solution.unknowns[:-1].clip(0)
+    if not 0.5 < found.sum() < 2:
+        return None
     found /= found.sum()
     rival = np.linalg.eigvalsh((across.T * found) @ across)[-1] if biased else 0
     width = found @ inward - rival

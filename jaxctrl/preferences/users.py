@@ -11,7 +11,14 @@ from jaxctrl.base.errors import InputError
 from jaxctrl.base.schedules import at_step, covered_steps
 from jaxctrl.core.cost import Scalar
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
-from jaxctrl.preferences.sphere import Catalogue, as_catalogue, as_directions, inner, unit
+from jaxctrl.preferences.sphere import (
+    Catalogue,
+    as_catalogue,
+    as_directions,
+    direction,
+    inner,
+    unit,
+)
 
 
 class User(System):
@@ -68,7 +75,7 @@ class User(System):
         return as_directions(x, "x0 (the first preference, zero if not given)")
 
     def actuate(self, u: Action) -> Action:
-        return unit(u)
+        return direction(u)
 
     def observe(self, x: State, u: Action | None, t: Time) -> Observation:
         return x if u is None else inner(x, u)[None]
