@@ -1,5 +1,7 @@
 """A and B from states, and the controllers designed from the estimate."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +58,37 @@ def test_the_recursion_equals_weighted_least_squares(forgetting):
     assert_allclose(np.c_[fit.system.A, fit.system.B], expected, atol=1e-5)
     with pytest.raises(jc.InputError, match="at least 6 steps"):
         _ = start.update(x[0], u[0], x[1]).system
+
+
+def recursion(u, x, forgetting):
+    start, rows = jc.RecursiveDynamics(3, 3, forgetting=forgetting), (x[:-1], u, x[1:])
+    system = jax.lax.scan(lambda fit, row: (fit.update(*row), None), start, rows)[0].system
+    return jnp.hstack([system.A, system.B])
+
+
+def test_the_recursion_differentiates_twice_through_leading_zeros(x64):
+    u, x = noise(16, 3), noise(17, 3, seed=1)
+    u[:2], x[:4] = 0, 0
+    point, direction = (u, x, 0.9), (noise(16, 3, seed=2), noise(17, 3, seed=3), 0.3)
+
+    def expected(h):
+        u, x, forgetting = (p + h * d for p, d in zip(point, direction, strict=True))
+        return by_lstsq([u], [x], forgetting ** (np.arange(16)[::-1, None] / 2))
+
+    def slope(*point):
+        return jax.jvp(recursion, point, direction)[1]
+
+    (first, second), h = jax.jit(partial(jax.jvp, slope))(point, direction), 1e-4
+    assert_allclose(first, (expected(h) - expected(-h)) / (2 * h), atol=1e-6)
+    assert_allclose(second, (expected(h) - 2 * expected(0) + expected(-h)) / h**2, atol=1e-5)
+
+
+def test_the_recursion_keeps_small_rows_after_large_ones():
+    # They are as small a share of the data as rows are after a hundred million steps.
+    u, x = noise(20_000, 3), noise(20_001, 3, seed=1)
+    u[:30], x[:31] = 2e3 * u[:30], 2e3 * x[:31]
+    x[30:] += 3
+    assert_allclose(jax.jit(recursion)(u, x, 1.0), by_lstsq([u], [x]), atol=2e-6)
 
 
 def test_poor_data_are_refused():

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.signal
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
@@ -148,8 +149,25 @@ def test_an_unstable_plant_under_feedback():
         x = unstable @ x + B @ u[t] + w
     model = jc.identify(u, y, 3, closed_loop=True)
     assert miss(model.system, unstable, count=10) < 0.02 and model.system.observes == "output"
+    with pytest.raises(jc.InputError, match="Pass closed_loop=True"):
+        jc.identify(u, y, 3)
     with pytest.warns(UserWarning, match="closed_loop=True"):
-        assert spectral_radius(jc.identify(u, y, 3).system.A) < 1
+        assert spectral_radius(jc.identify(u, y, 3, closed_loop=False).system.A) < 1
+
+
+def test_feedback_is_not_taken_for_feedthrough_nor_coloured_inputs_for_feedback():
+    gain = np.linalg.pinv(B) @ A @ np.linalg.pinv(C)
+    x, u, y = np.zeros(3), U.copy(), 0.5 * noise(T, 2, seed=4)
+    for t, w in enumerate(0.5 * noise(T, 3, seed=5)):
+        y[t] += C @ x
+        u[t] -= gain @ y[t]
+        x = A @ x + B @ u[t] + w
+    with pytest.raises(jc.InputError, match="Pass closed_loop=True"):
+        jc.identify(u, y, 3)
+    assert miss(jc.identify(u, y, 3, closed_loop=True).system) < 0.1
+    D = noise(2, 2)
+    for u in U, scipy.signal.lfilter([1], [1, -0.9], U, axis=0), np.sign(U[::20]).repeat(20, 0):
+        assert_allclose(jc.identify(u, outputs(u) + u @ D.T, 3).system.D, D, atol=0.02)
 
 
 def test_experiments_of_different_lengths_have_their_own_starts():

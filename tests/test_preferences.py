@@ -1,6 +1,7 @@
 """Users on the sphere and their recommenders, against closed forms and plain NumPy."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.optimize
+import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxctrl as jc
@@ -125,6 +127,23 @@ def test_users_divided_among_threads_keep_their_order_and_draw_independently(mon
     assert_allclose(states[-1], path(USERS[-1], shown[-1], 0.1), atol=1e-5)
 
 
+def test_a_simulation_continues_exactly():
+    noise, users = jc.GaussianNoise(0.01 * np.eye(3)), USERS[:5]
+    simulate = partial(prefs.simulate, BIASED, own_lottery, noise=noise, key=KEY, record="states")
+    whole, first = simulate(users, steps=6), simulate(users, steps=3)
+    assert_allclose(
+        simulate(users, steps=3, start=first.final).states, whole.states[:, 3:], atol=1e-6
+    )
+    with pytest.raises(jc.InputError, match="start must be"):
+        simulate(USERS, steps=3, start=first.final)
+
+
+def test_equal_chances_are_equal_and_independent():
+    shown = jax.vmap(lambda t: prefs.Randomised(np.eye(5), KEY).act(None, None, t)[0])
+    drawn = np.asarray(jax.jit(shown)(np.arange(50_000))).argmax(axis=1)
+    assert scipy.stats.chisquare(np.bincount(5 * drawn[::2] + drawn[1::2])).pvalue > 0.01
+
+
 def test_steering_weights_are_optimal_and_make_the_target_the_resting_point():
     angles = np.array([0.3, -0.5, 1.1, -0.9])
     items = np.stack([np.cos(angles), np.sin(angles)], axis=1)
@@ -163,6 +182,8 @@ def test_steering_says_when_it_cannot():
     targets = jnp.array([[1.0, 0, 0], [1, 0.1, 0], [0, 0, 0]])
     gaps = jax.jit(jax.vmap(lambda target: prefs.steering_weights(user, target).gap))(targets)
     assert_allclose(gaps, [1, np.nan, np.nan], atol=1e-5)
+    with pytest.raises(jc.InputError, match="no derivative"):
+        jax.grad(lambda target: prefs.steering_weights(user, target).gap)(targets[0])
 
 
 def test_estimates_are_exact_without_noise_and_least_squares_with_it():

@@ -91,7 +91,7 @@ class AdaptiveLQR(StateFeedback):
     def update(self, state: AdaptiveState, feedback: Feedback) -> AdaptiveState:
         fit = state.fit.update(feedback.observation, feedback.action, feedback.next_observation)
         count, size = state.age + 1, len(state.extent)
-        extent = fit.triangle.extents()[:size]
+        extent = fit.triangle.extents()
         known = jnp.where(count == _FIRST_LOOK * size, extent, state.extent)
         # Until the first refit, the data may grow well beyond their first look without alarm.
         usual = jnp.where(count < _FIRST_REFIT * size, count / size, 1).astype(extent.dtype)

@@ -17,7 +17,12 @@ Inputs = Float[Array, "steps channels"]
 
 def gaussian(key: PRNGKeyArray, steps: int, channels: int = 1) -> Inputs:
     """Independent standard normal draws, as a (steps, channels) array."""
-    return jax.random.normal(as_key(key), _shape(steps, channels))
+    return _normal(as_key(key), _shape(steps, channels))
+
+
+@compiled
+def _normal(key: PRNGKeyArray, shape: tuple[int, int]) -> Inputs:
+    return jax.random.normal(key, (math.prod(shape),)).reshape(shape)  # short rows are slower
 
 
 def rademacher(key: PRNGKeyArray, steps: int, channels: int = 1) -> Inputs:
@@ -44,7 +49,7 @@ def spherical(key: PRNGKeyArray, steps: int, channels: int = 1) -> Inputs:
 
 @compiled
 def _on_sphere(key: PRNGKeyArray, shape: tuple[int, int]) -> Inputs:
-    draws = jax.random.normal(key, shape[::-1])  # a sum along the first axis is the quicker
+    draws = _normal(key, shape[::-1])  # a sum along the first axis is the quicker
     return (draws * jax.lax.rsqrt(jnp.mean(draws**2, axis=0, keepdims=True))).T
 
 

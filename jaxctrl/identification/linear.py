@@ -41,6 +41,11 @@ _SEEMS_UNSTABLE = (
     "This record looks like that of an unstable plant under feedback. The model returned is the "
     "stable one that simulates it best. For the plant itself, pass closed_loop=True."
 )
+_SHOWS_FEEDBACK = (
+    "The inputs look like a gain on the outputs plus noise, and a fit for an open loop would take "
+    "the controller for part of the plant. Pass closed_loop=True, or closed_loop=False if nothing "
+    "chose the inputs from the outputs."
+)
 
 
 @settled
@@ -50,7 +55,7 @@ def identify(
     order: int | None = None,
     *,
     feedthrough: bool = True,
-    closed_loop: bool = False,
+    closed_loop: bool | None = None,
     dt: Any = None,
 ) -> IdentifiedModel:
     """Fit a linear model, with its offsets, initial states and noise, to a logged record.
@@ -65,12 +70,14 @@ def identify(
         order: the number of states. By default it is chosen from the singular values, up to 20.
         feedthrough: whether `y_t` may depend on `u_t`. If not, D is zero.
         closed_loop: set it if a controller chose the inputs from the outputs. The model is then
-            the best one-step predictor, has no feedthrough, and may be unstable.
+            the best one-step predictor, has no feedthrough, and may be unstable. By default the
+            loop is taken to be open, but a record that shows a feedback gain is refused.
         dt: the sample time; by default the step of a pandas time index, in seconds.
 
     Raises:
-        InputError: the record is too short, too poorly excited or too simple for this order.
-            Under a transformation, what depends on its values gives a model of NaN instead.
+        InputError: the record is too short, too poorly excited or too simple for this order, or
+            shows feedback. Under a transformation, what depends on its values gives a model of
+            NaN instead.
     """
     u, y = read_pair(inputs, outputs)
     if order is not None:
@@ -96,8 +103,10 @@ def identify(
     fit, starts, strengths = _through_gaps(attempt, blocks)
     if not closed_loop:
         growing = _grows(outputs, inputs, quarters(u.ages), 1)
-        fit, doubted = search.best_model(starts, fit, blocks, layout, feedthrough, growing)
-        if is_violated(~doubted):
+        fit, verdict = search.best_model(starts, fit, blocks, layout, feedthrough, growing)
+        if closed_loop is None:
+            fit = checked(fit, ~verdict.misled, InputError(_SHOWS_FEEDBACK))
+        if is_violated(~verdict.under_feedback):
             warnings.warn(_SEEMS_UNSTABLE, stacklevel=3)
 
     scales = tuple(unit.scale.astype(dtype) for unit in units)

@@ -1,11 +1,11 @@
 """A model's errors along a record, and their derivatives in its parameters."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, Int
 
 from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import inverse_root, times
@@ -98,36 +98,43 @@ class Normal(NamedTuple):
     shared: Float[Array, "size+1 size+1"]
 
 
-def normal_equations(fit: Fit, blocks: Blocks, states: Array, whitener: Square) -> Normal:
-    """Differentiate along the `states` of a trace. Only one block's Jacobian is ever held."""
-    point, rebuild = ravel_pytree(fit.model)
-    experiments, n = fit.initial_states.shape
-    width = n + len(point) + 1
-    fresh = jnp.eye(n, width, dtype=point.dtype)
+def _direct_effects(model: Predictor) -> tuple[Float[Array, "n+p size"], Int[np.ndarray, " size"]]:
+    """Each parameter moves `[x', predicted]` by its column times one entry of `[x, u, e, 1]`."""
+    (n, m), p = model.B.shape, len(model.C)
+    to_state, to_output = np.split(np.eye(n + p, dtype=model.A.dtype), [n], axis=1)
+    x, u, e, one = np.split(np.arange(n + m + p + 1), np.cumsum([n, m, p]))
+    pairs = [(to_state, x), (to_state, u), (to_output, x), (to_output, u)]  # in the fields' order
+    pairs += [] if model.K is None else [(to_state, e)]
+    pairs += [(-jnp.vstack([model.B, model.D]), one), (to_output, one)]
+    columns = jnp.hstack([moves.repeat(len(entries), axis=1) for moves, entries in pairs])
+    return columns, np.concatenate([np.tile(entries, moves.shape[1]) for moves, entries in pairs])
 
-    def local(x: State, *row: Array) -> Any:
-        def step(x: State, point: Array) -> tuple[tuple[State, Array], Array]:
-            x, error, _ = rebuild(point).step(x, *row)
-            whitened = times(whitener, error)
-            return (x, whitened), whitened
 
-        ((F, drive), (H, direct)), error = jax.jacrev(step, (0, 1), has_aux=True)(x, point)
-        direct = jnp.pad(jnp.hstack([direct, error[:, None]]), ((0, 0), (n, 0)))
-        return F, jnp.pad(drive, ((0, 0), (n, 1))), H, direct
+def normal_equations(fit: Fit, blocks: Blocks, along: Trace, whitener: Square) -> Normal:
+    """Differentiate along the fit's trace. Only one block's Jacobian is ever held."""
+    model, (experiments, n) = fit.model, fit.initial_states.shape
+    effects, entries = _direct_effects(model)
+    effects, entries = jnp.pad(effects, ((0, 0), (n, 1))), np.pad(entries, (n, 1))
+    width, dtype = len(entries), effects.dtype
+    fresh, is_value = jnp.eye(n, width, dtype=dtype), (np.arange(width) == width - 1)[None]
 
-    def through(carry: tuple[Array, Normal], given: tuple[Blocks, Array]) -> tuple[tuple, None]:
-        (slopes, sums), (block, states) = carry, given
-        F, drive, H, direct = jax.vmap(local)(states, *block[:3])
-        slopes, along = jax.lax.scan(
-            lambda slopes, now: (product(now[0], slopes) + now[1], slopes),
-            jnp.where(block.opens, fresh, slopes),
-            (F, drive),
-        )
-        columns = (jax.vmap(product)(H, along) + direct).reshape(-1, width)
-        gram = columns.T @ columns
+    def step(slopes: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        regressors, error, seen = row
+        direct = effects * regressors[None]
+        misses = jnp.where(seen[:, None], -product(model.C, slopes) - direct[n:], 0)
+        slopes = product(model.A, slopes) + direct[:n]
+        slopes += 0 if model.K is None else product(model.K, misses)
+        return slopes, product(whitener, jnp.where(is_value, error[:, None], misses))
+
+    def through(carry: tuple[Array, Normal], given: tuple[Blocks, Trace]) -> tuple[tuple, None]:
+        (slopes, sums), (block, (states, errors, _)) = carry, given
+        parts = states, block.inputs - model.input_offset[None], errors, jnp.ones_like(errors)
+        rows = jnp.hstack(parts)[:, entries], errors, block.seen
+        slopes, columns = jax.lax.scan(step, jnp.where(block.opens, fresh, slopes), rows)
+        gram = (columns := columns.reshape(-1, width)).T @ columns
         sums = Normal(sums.own.at[block.experiment].add(gram[:n]), sums.shared + gram[n:, n:])
         return (slopes, sums), None
 
     shapes = (experiments, n, width), (width - n, width - n)
-    start = fresh, Normal(*(jnp.zeros(shape, point.dtype) for shape in shapes))
-    return jax.lax.scan(through, start, (blocks.each(), states))[0][1]
+    start = fresh, Normal(*(jnp.zeros(shape, dtype) for shape in shapes))
+    return jax.lax.scan(through, start, (blocks.each(), along))[0][1]

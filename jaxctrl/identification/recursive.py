@@ -20,31 +20,34 @@ from jaxctrl.models.linear_system import LinearSystem
 class Triangle(NamedTuple):
     """The triangular factor of a stream of rows, by Gentleman and Kung's systolic array.
 
-    A row meets one row of the factor at each step, so that a step's Givens rotations are
-    independent. The rows so far have the Gram matrix `factor'factor + pending'pending`.
+    A row of k regressors and n targets meets one row of the factor at each step, so that a step's
+    Givens rotations are independent. What is left of its targets at the end is its residual.
     """
 
     factor: RunningSum  # compensated, or a long record's rows would be lost in its rounding
-    pending: Square
+    pending: Float[Array, "k k+n"]
+    squares: Float[Array, "n n"]  # the residuals' Gram matrix
 
-    def pushed(self, row: Float[Array, " size"], fade: Any) -> "Triangle":
+    def pushed(self, row: Float[Array, " k+n"], fade: Any) -> "Triangle":
         """The triangle with one more row, after the earlier ones are multiplied by `fade`."""
-        factor, rows = self.factor.scaled(fade), fade * self.pending
-        own, met = diagonal(factor.total)[:, None], diagonal(rows)[:, None]
+        factor, rows, k = self.factor.scaled(fade), fade * self.pending, len(self.pending)
+        own, met = (diagonal(x[:, :k])[:, None] for x in (factor.total, rows))
         size = jnp.hypot(own, met)
         cos, sin = ratio(own, size, otherwise=1), ratio(met, size)
         passed = jnp.triu(cos * rows - sin * factor.total, 1)
         factor = factor.add(sin * rows - sin**2 / (1 + cos) * factor.total)
-        return Triangle(factor, jnp.vstack([row, passed[:-1]]))
+        squares = fade**2 * self.squares + jnp.outer(passed[-1, k:], passed[-1, k:])
+        return Triangle(factor, jnp.vstack([row, passed[:-1]]), squares)
 
-    def finished(self) -> Square:
-        """The factor, once every pending row has gone through."""
+    def finished(self) -> "Triangle":
+        """The triangle once every pending row has gone through."""
         zero = jnp.zeros_like(self.pending[0])
-        return jax.lax.fori_loop(0, len(zero), lambda _, x: x.pushed(zero, 1), self).factor.total
+        return jax.lax.fori_loop(0, len(self.pending), lambda _, x: x.pushed(zero, 1), self)
 
-    def extents(self) -> Float[Array, " size"]:
-        """The size of what earlier columns leave of each, up to a lag of a step a column."""
-        return jnp.hypot(diagonal(self.factor.total), diagonal(self.pending))
+    def extents(self) -> Float[Array, " k"]:
+        """The size of what earlier regressors leave of each, up to a lag of a step for each."""
+        k = len(self.pending)
+        return jnp.hypot(diagonal(self.factor.total[:, :k]), diagonal(self.pending[:, :k]))
 
 
 class RecursiveDynamics(eqx.Module):
@@ -69,10 +72,10 @@ class RecursiveDynamics(eqx.Module):
     state_dim: int = eqx.field(static=True)
 
     def __init__(self, state_dim: int, action_dim: int, *, forgetting: Any = 1.0):
-        self.state_dim = as_count(state_dim, "state_dim", least=1)
-        size = 2 * self.state_dim + as_count(action_dim, "action_dim")
-        self.gram = zero = jnp.zeros((size, size))
-        self.triangle = Triangle(RunningSum(zero, zero), zero)
+        self.state_dim = n = as_count(state_dim, "state_dim", least=1)
+        k = n + as_count(action_dim, "action_dim")
+        self.gram, zero = jnp.zeros((k + n, k + n)), jnp.zeros((k, k + n))
+        self.triangle = Triangle(RunningSum(zero, zero), zero, jnp.zeros((n, n)))
         forgetting = as_positive(forgetting, "forgetting")
         error = InputError("forgetting must be at most 1.")
         self.forgetting = checked(forgetting, forgetting <= 1, error)
@@ -111,11 +114,11 @@ class _Solution(NamedTuple):
 @compiled
 def solved(fit: RecursiveDynamics) -> tuple[Square, Array, Square, Bool[Array, ""]]:
     """A, B, the residuals' Gram matrix, and whether the data determine them."""
-    n, factor = fit.state_dim, jax.lax.stop_gradient(fit.triangle).finished()
-    triangle, targets, rest = factor[:-n, :-n], factor[:-n, -n:], factor[-n:, -n:]
+    n, ((factor, _), _, squares) = fit.state_dim, jax.lax.stop_gradient(fit.triangle).finished()
+    triangle, targets = factor[:, :-n], factor[:, -n:]
     excited = is_determined(ratio(diagonal(triangle), jnp.abs(triangle).max(axis=0)).min())
     root = inverse(jnp.where(excited, triangle, jnp.eye(len(triangle), dtype=factor.dtype)))
-    known = _Solution(product(root, targets), product(root, root.T), product(rest.T, rest))
+    known = _Solution(product(root, targets), product(root, root.T), squares)
     coefficients, _, squares = _linearised(known, fit.gram)
     return coefficients[:n].T, coefficients[n:].T, squares, excited
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxctrl.base.numerics import inverse_root, ratio
 from jaxctrl.core.cost import Scalar
 from jaxctrl.identification.layout import Blocks
-from jaxctrl.identification.predictor import Fit, Normal, Predictor, normal_equations, trace
+from jaxctrl.identification.predictor import Fit, Normal, Predictor, Trace, normal_equations, trace
 from jaxctrl.linalg.dense import Square, cholesky, diagonal
 from jaxctrl.linalg.least_squares import scaled_whitener
 from jaxctrl.linalg.lyapunov import is_safely_stable, lyapunov
@@ -39,7 +39,7 @@ class Refined(NamedTuple):
 class _Point(NamedTuple):
     fit: Fit
     error: Scalar
-    states: Array
+    along: Trace
     whitener: Square
 
 
@@ -53,7 +53,7 @@ def error_covariance(errors: Float[Array, "blocks steps p"], blocks: Blocks) -> 
 
 def _evaluate(fit: Fit, blocks: Blocks) -> _Point:
     """A simulation weighs all outputs alike. A predictor weighs them as its likelihood does."""
-    states, errors, _ = trace(fit, blocks)
+    errors = (along := trace(fit, blocks)).errors
     covariance = error_covariance(errors, blocks)
     if fit.model.K is None:
         counts = blocks.seen.sum(axis=(0, 1)).astype(errors.dtype)
@@ -61,7 +61,7 @@ def _evaluate(fit: Fit, blocks: Blocks) -> _Point:
     else:
         root, whitener = cholesky(covariance)
         error = jnp.exp(2 * jnp.log(diagonal(root)).mean())
-    return _Point(fit, jnp.where(jnp.isnan(error), jnp.inf, error), states, whitener)
+    return _Point(fit, jnp.where(jnp.isnan(error), jnp.inf, error), along, whitener)
 
 
 def _wall(model: Predictor, longest: Scalar) -> tuple[Float[Array, " size"], Scalar]:
@@ -107,7 +107,7 @@ def refine(
 
     def iterate(carry: tuple) -> tuple:
         count, here, damping, _ = carry
-        normal = normal_equations(here.fit, blocks, here.states, here.whitener)
+        normal = normal_equations(here.fit, blocks, here.along, here.whitener)
         wall = _wall(here.fit.model, memory * steps)
 
         def attempt(carry: tuple[_Point, Scalar]) -> tuple[_Point, Scalar]:

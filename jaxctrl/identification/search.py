@@ -26,7 +26,8 @@ from jaxctrl.linalg.lyapunov import is_stable, stabilised
 _LINEAR = {"B", "D", "output_offset", "initial_states"}
 _AWAY_FROM_REST = {"input_offset", "output_offset", "initial_states"}
 _HEAT, _FINAL = 10, 50  # iterations for every start, and then for the best
-_LAGS = 10
+_LAGS, _FEEDBACK_LAGS = 10, 4
+_SLIGHT = 0.01  # a feedthrough, in standard units
 _GOOD_ENOUGH = 1e-3  # a stable model that leaves this share of the variance needs no rival
 # A mode that would grow by the first factor over the record may be unstable; by the second, it is.
 _GROWTHS = 2, 10
@@ -54,13 +55,13 @@ def best_model(
     layout: Layout,
     feedthrough: bool,
     growing: Flag,
-) -> tuple[Fit, Flag]:
-    """The predictor or best simulation, and whether it is a stable model of an unstable plant."""
+) -> tuple[Fit, "Verdict"]:
+    """The predictor or the best simulation, and what the predictor showed."""
     windows = layout.windows(min(_LAGS + 1, layout.lengths.max()), MOST_WINDOWS)
     decays = np.power((1, *_GROWTHS), -1 / layout.lengths.max()).astype(blocks.inputs.dtype)
     verdict = _judge(predictor, blocks, windows, decays, growing)
     if is_violated(rejected := verdict.rejected):
-        return verdict.kept, verdict.under_feedback
+        return verdict.kept, verdict
 
     strengths = jnp.ones_like(starts[0].strengths)  # shrink all its poles alike
     plain = [Start(x._replace(K=None), y) for x, y in (*starts, (predictor.model, strengths))]
@@ -75,7 +76,7 @@ def best_model(
     rounds = rejected * np.pad([0, _HEAT], (0, 2 * len(starts) - 1))
     fit = _tournament(filters, states, freedom(predictor.model, {"K"}), blocks, rounds, _MEMORY).fit
     fit = _choose(error > jnp.maximum(10 * verdict.unstable_error, _GOOD_ENOUGH), predictor, fit)
-    return _choose(rejected, fit, verdict.kept), verdict.under_feedback
+    return _choose(rejected, fit, verdict.kept), verdict
 
 
 def _rounds(starts: int) -> np.ndarray:
@@ -130,17 +131,18 @@ def _tournament(
     return Refined(pick(fits, errors.argmin()), errors.min())
 
 
-class _Verdict(NamedTuple):
+class Verdict(NamedTuple):
     kept: Fit  # the predictor, with a mode that is unstable by chance moved inside
     rejected: Flag
     under_feedback: Flag  # whether the plant seems unstable, and yet the record bounded
+    misled: Flag  # whether the record shows feedback, and taking it for an open loop does harm
     memory: Scalar
     unstable_error: Scalar  # of the predictor's simulation, if it may be unstable
 
 
 @jax.jit
 @precise
-def _judge(fit: Fit, blocks: Blocks, windows: Array, decays: Array, growing: Flag) -> _Verdict:
+def _judge(fit: Fit, blocks: Blocks, windows: Array, decays: Array, growing: Flag) -> Verdict:
     model, A = fit.model, fit.model.A
     outside, perhaps, unstable = ~jax.vmap(lambda decay: is_stable(decay * A))(decays)
     moved = jnp.where(unstable, A, stabilised(A, jnp.ones_like(A[0])))
@@ -162,16 +164,40 @@ def _judge(fit: Fit, blocks: Blocks, windows: Array, decays: Array, growing: Fla
     under_feedback = unstable & white & ~growing & ~(free_running < 1)
     memory = jnp.where(outside & ~under_feedback, _MARGINAL_MEMORY, _MEMORY).astype(A.dtype)
     rival = jnp.where(perhaps & ~under_feedback, before, jnp.inf)
-    return _Verdict(kept, rejected, under_feedback, memory, rival)
+    harmed = rejected | (jnp.abs(model.D).max() > _SLIGHT)
+    misled = harmed & _shows_feedback(blocks, windows)
+    return Verdict(kept, rejected, under_feedback, misled, memory, rival)
 
 
 def _is_white(errors: Array, blocks: Blocks, windows: Array) -> Flag:
-    """Whether Hannan and Quinn's criterion finds nothing in past errors and inputs to add."""
-    p, count = errors.shape[-1], len(windows)
-    errors = errors / jnp.sqrt(jnp.mean(errors**2, axis=(0, 1), keepdims=True))
-    series = jnp.concatenate([blocks.inputs, errors], axis=2).reshape(
-        -1, blocks.inputs.shape[2] + p
-    )
-    R = hankel_triangle(series, windows, jnp.ones(count, errors.dtype), _LAGS + 1)
-    explained = 2 * jnp.log(diagonal(triangle(R[:, -p:])) / diagonal(R)[-p:]).sum()
-    return count * explained < p * (len(R) - p) * 2 * np.log(np.log(max(count, 16)))
+    """Whether past errors and inputs have nothing to add."""
+    p, errors = errors.shape[-1], errors / jnp.sqrt(jnp.mean(errors**2, (0, 1), keepdims=True))
+    R = _lagged(blocks.inputs, errors, windows, _LAGS)
+    return _explained(R, p, 0) < p * (len(R) - p) * _chance(windows)
+
+
+def _shows_feedback(blocks: Blocks, windows: Array) -> Flag:
+    """Whether the past predicts the input, but only by way of the present output."""
+    m, p = blocks.inputs.shape[2], blocks.outputs.shape[2]
+    R = _lagged(blocks.outputs, blocks.inputs, windows, _FEEDBACK_LAGS)
+    one, past, y, u = np.split(np.arange(len(R)), [1, len(R) - m - p, len(R) - m])
+    alone = _explained(triangle(R[:, np.r_[one, past, u]]), m, 1)
+    given_output = _explained(triangle(R[:, np.r_[one, y, past, u]]), m, 1 + p)
+    chance = m * _chance(windows)
+    return (given_output < len(past) * chance) & (alone - given_output > 2 * p * chance)
+
+
+def _lagged(first: Array, second: Array, windows: Array, lags: int) -> Square:
+    series = jnp.concatenate([first, second], axis=2)
+    series, weights = series.reshape(-1, series.shape[2]), jnp.ones(len(windows), series.dtype)
+    return hankel_triangle(series, windows, weights, lags + 1)
+
+
+def _explained(R: Square, targets: int, known: int) -> Scalar:
+    """The fall in the last columns' log variance that is due to all but the first, known ones."""
+    return 2 * jnp.log(diagonal(triangle(R[known:, -targets:])) / diagonal(R)[-targets:]).sum()
+
+
+def _chance(windows: Array) -> float:
+    """What a coefficient must explain to count, by Hannan and Quinn's criterion."""
+    return 2 * np.log(np.log(max(len(windows), 16))).item() / len(windows)

@@ -105,7 +105,7 @@ def _cosine_variance(x: Float[Array, "users *T d"]) -> Array:
     blocks = -(-users // _BLOCK)
     offsets = jnp.pad((x - centre).reshape(users, -1, d), ((0, -users % blocks), (0, 0), (0, 0)))
     offsets = offsets.reshape(blocks, -1, *offsets.shape[1:])
-    spread = jnp.einsum("buti,butj->btij", offsets, offsets).sum(axis=0) / users
+    spread = jax.lax.map(lambda x: jnp.einsum("uti,utj->tij", x, x), offsets).sum(axis=0) / users
     return jnp.sum(spread**2, axis=(1, 2)).reshape(x.shape[1:-1]) + 2 * jnp.mean(along**2, axis=0)
 
 
