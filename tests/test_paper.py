@@ -135,16 +135,27 @@ def test_theorem_5_1_regret_grows_as_the_root_of_time_against_an_adversary():
     cost = jc.AdversarialCost(
         lambda x, u, weight: weight * x @ x + u @ u, lambda _, x, u, t: 1.0 + (x[0] > 0), 1.0
     )
+
+    def regret(run):
+        """Against the best policy of ten lags, by weighted least squares."""
+        pushes, K = np.float64(run.disturbances[:, 0]), float(gpc.K[0, 0])
+        lags = scipy.linalg.toeplitz(np.append(0, pushes[:-1]), np.zeros(10))
+        x = scipy.signal.lfilter([0, 1], [1, K - 0.9], np.c_[pushes, lags], axis=0)
+        rows = np.vstack([np.sqrt(run.cost_parameters)[:, None] * x, np.c_[0 * pushes, lags] - K * x])
+        return float(run.total_cost) - np.linalg.lstsq(rows[:, 1:], rows[:, 0])[1][0]
+
     lengths, regrets = np.array([500, 4000, 32_000]), []
     for T in lengths:
         gpc = jc.paper_gpc(system, cost, steps=T, step_size=0.02 / np.sqrt(T))
         run = jc.rollout(system, gpc, cost, w, steps=T)
-        regrets.append(jc.regret(system, run, cost)[-1])
+        regrets.append(regret(run))
+        if T == lengths[0]:  # each length would compile the search again
+            assert_allclose(jc.regret(system, run, cost)[-1], regrets[0], rtol=1e-3)
     slope = np.polyfit(np.log(lengths), np.log(regrets), 1)[0]
     assert 0.3 < slope < 0.65
     assert jc.regret(system, run, cost, against=jc.best_linear)[-1] <= regrets[-1]
     fixed = jc.rollout(system, jc.LinearController(gpc.K), cost, w, steps=T)
-    assert jc.regret(system, fixed, cost)[-1] > 5 * regrets[-1]
+    assert regret(fixed) > 5 * regrets[-1]
 
 
 def test_the_proofs_step_size_makes_the_run_scale_with_the_disturbance():

@@ -57,14 +57,25 @@ class TwoStepSolution(NamedTuple):
 def two_step_cost(
     system: BilinearSystem, cost: Any, noise: GaussianNoise, action: Any
 ) -> TwoStepCost:
-    """The expected cost of two steps from the noise's prior: this action, and then the best one."""
+    """The expected cost of two steps from the noise's prior: this action, and then the best one.
+
+    Args:
+        system: the plant.
+        cost: a quadratic cost.
+        noise: the noise, and the prior on the first state.
+        action: the first action. Use `vmap` for a landscape.
+    """
     problem = belief_problem(system, cost, noise, 2)
     return _cost(problem, as_cost(cost), as_array(action, "action", (system.action_dim,)))
 
 
 @settled
 def two_step_solution(system: BilinearSystem, cost: Any, noise: GaussianNoise) -> TwoStepSolution:
-    """Every critical point of `two_step_cost`, for one state, one input and one noisy output."""
+    """Every critical point of `two_step_cost`, for one state, one input and one noisy output.
+
+    Raises:
+        InputError: the plant is not scalar, or its output has no noise.
+    """
     problem = belief_problem(system, cost, noise, 2)
     if system.Cu.shape != (1, 1, 1):
         raise InputError(

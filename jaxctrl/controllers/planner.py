@@ -74,6 +74,9 @@ class BeliefPlanner(BeliefController):
         steps: the horizon. A longer run is refused.
         lookahead: how many steps a plan covers.
         iterations: how many gradient steps each plan gets. Time grows with both of these.
+
+    Raises:
+        InputError: the parts do not fit together, or an output has no noise.
     """
 
     stages: _Stage

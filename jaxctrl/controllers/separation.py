@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from jaxctrl.base.checks import as_count, check_covers
 from jaxctrl.base.numerics import times
 from jaxctrl.base.schedules import at_step
-from jaxctrl.base.tracing import cast, settled
+from jaxctrl.base.tracing import cast, compiled, settled
 from jaxctrl.controllers.lqr import as_quadratic, finite_horizon
 from jaxctrl.controllers.quadratic import Schedule
 from jaxctrl.core.controller import Controller, Feedback
@@ -43,9 +43,14 @@ class BeliefProblem(NamedTuple):
 def belief_problem(system: Any, cost: Any, noise: GaussianNoise, steps: int) -> BeliefProblem:
     system, steps = as_bilinear_system(system), as_count(steps, "steps", least=1)
     check_covers(steps, {"noise": as_noise(noise).steps})
-    moments = noise.moments(system.state_dim, system.observation_dim, system.A.dtype)
+    moments = _moments(noise, system.state_dim, system.observation_dim, system.A.dtype)
     schedule = finite_horizon(LinearSystem(system.A, system.B), as_quadratic(cost), steps)
-    return BeliefProblem(system, schedule, *cast(moments, system.A.dtype))
+    return BeliefProblem(system, schedule, *moments)
+
+
+@compiled
+def _moments(noise: GaussianNoise, n: int, p: int, dtype: Any) -> tuple[Array, ...]:
+    return cast(noise.moments(n, p, dtype), dtype)
 
 
 class BeliefController(Controller):
@@ -83,6 +88,9 @@ class SeparationController(BeliefController):
         cost: a quadratic cost.
         noise: the noise and the prior that the filter assumes.
         steps: the horizon. A longer run is refused.
+
+    Raises:
+        InputError: the parts do not fit together, or the cost has no best action.
     """
 
     def __init__(self, system: BilinearSystem, cost: Any, noise: GaussianNoise, *, steps: int):

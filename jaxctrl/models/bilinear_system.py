@@ -17,7 +17,14 @@ from jaxctrl.models.linear_system import LinearDynamics, LinearSystem
 class BilinearSystem(LinearDynamics):
     """`x' = A x + B u + w` and `y = (C0 + sum_i u[i] Cu[i]) x`, which is seen after acting.
 
-    For `y = u'C x`, pass `C0=None` and `Cu=C[:, None]`.
+    Args:
+        A: an (n, n) matrix.
+        B: an (n, m) matrix.
+        C0: a (p, n) matrix, or None for zero.
+        Cu: an (m, p, n) array. For `y = u'C x`, pass `C0=None` and `Cu=C[:, None]`.
+
+    >>> print(jc.BilinearSystem(0.9, 1, 0.5, 2).sensor(jnp.array([3.0])))
+    [[6.5]]
     """
 
     C0: Float[Array, "p n"]

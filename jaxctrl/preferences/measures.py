@@ -87,6 +87,9 @@ def polarisation(preferences: Any) -> Float[Array, "*T"]:
 
     It is one for two equal, opposite camps, zero at consensus, and 1/d for an even spread.
     `preferences` has shape (users, d), or (users, T, d) for a value at each step.
+
+    >>> print(jc.preferences.polarisation([[1, 0], [-1, 0]]))
+    1.0
     """
     return _cosine_variance(_as_stack(preferences, "preferences", "users"))
 
