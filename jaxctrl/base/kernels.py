@@ -15,6 +15,8 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
+from jaxctrl.base.tracing import differentiable, in_turn_on_cpu
+
 Result = TypeVar("Result")
 
 _TAGS, _ONE_KERNEL = (
@@ -35,11 +37,22 @@ _PLAIN = frozenset(
 )  # noqa: SIM905
 
 
-def hot_loop(loop: Callable[[], Result]) -> Result:
-    """Run `loop`, whose result is a tree of arrays, as one kernel if it can be."""
-    call, inputs = jax.closure_convert(lambda: loop())
-    outputs = jax.jit(call)(*(_edge.bind(x, is_exit=False) for x in inputs))
-    return jax.tree.map(lambda x: _edge.bind(x, is_exit=True), outputs)
+def hot_loop(loop: Callable[[], Result], *, in_turn: bool = False) -> Result:
+    """Run `loop`, whose result is a tree of arrays, as one kernel if it can be.
+
+    With `in_turn`, a CPU takes the members of a `vmap` one by one, so each skips its own branches.
+    """
+    traced, shapes = jax.make_jaxpr(loop, return_shape=True)()
+    call = jax.jit(lambda inputs: jax.core.eval_jaxpr(traced.jaxpr, inputs))
+
+    def kernel(inputs: list[Any]) -> list[Any]:
+        outputs = call([_edge.bind(x, is_exit=False) for x in inputs])
+        return [_edge.bind(x, is_exit=True) for x in outputs]
+
+    # A batch that is spread over devices has to stay a batch.
+    is_serial = in_turn and jax.device_count() == 1
+    outputs = (differentiable(in_turn_on_cpu, kernel) if is_serial else kernel)(list(traced.consts))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def on_cpu(there: Callable[..., Result], elsewhere: Callable[..., Result], *args: Any) -> Result:

@@ -86,6 +86,10 @@ class AdaptiveGPC(StateFeedback):
     def steps(self) -> int | None:
         return self.placeholder.steps
 
+    @property
+    def branches(self) -> bool:
+        return self.placeholder.branches
+
     def init(self) -> AdaptiveGPCState:
         (m, n), dtype, gpc = self.K.shape, self.K.dtype, self.placeholder
         record, fit = (

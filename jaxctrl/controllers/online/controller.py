@@ -115,6 +115,10 @@ class OnlineController(Controller):
         limits = self.system.steps, covered_steps((self.K, 2)), self.history.steps
         return shortest([*limits, None if self.cost is None else self.cost.steps])
 
+    @property
+    def branches(self) -> bool:
+        return self.learner.branches
+
     def init(self) -> OnlineState:
         policy = jnp.zeros((self.system.action_dim, self.history.size), self.K.dtype)
         recall, past = self.history.init(policy.dtype), self.counterfactual.init()

@@ -51,6 +51,10 @@ class Guarded(Learner):
     def is_scale_free(self) -> bool:
         return self.inner.is_scale_free
 
+    @property
+    def branches(self) -> bool:
+        return self.inner.branches
+
     def init(self, policy: Policy) -> GuardState:
         one, sizes = jnp.ones((), policy.dtype), (len(self.weights), len(self.metric))
         watch, verdict = Watch.at_rest(*sizes, one.dtype), Verdict.at_rest(one.dtype)

@@ -16,8 +16,6 @@ from jaxctrl.linalg.looped import gram, solve_definite
 
 # The steps that each leader remembers.
 MEMORIES = float("inf"), 150
-# A leader is solved for again once this share of any feature's energy is new to it.
-_STALE = 0.1
 # A feature whose square exceeds its usual one by this factor has changed its scale.
 _SURPRISE = 16
 
@@ -71,8 +69,13 @@ class Leaders(NamedTuple):
             news=kept * self.news + added,
         )
 
-    def refitted(self, inverse_curvature: Array, secants: Secants, priors: Pair) -> "Leaders":
-        """Solve for each policy that has gone stale. A prior is a ridge, in steps of data."""
+    def refitted(
+        self, inverse_curvature: Array, secants: Secants, priors: Pair, stale: float
+    ) -> "Leaders":
+        """Solve for each policy to which the share `stale` of some feature's energy is new.
+
+        A prior is a ridge, in steps of data.
+        """
         (_, m, d), stiffness, safe = self.policies.shape, secants.stiffness, secants.safe_stiffness
 
         def solve(k: Array) -> Policy:
@@ -88,7 +91,7 @@ class Leaders(NamedTuple):
             k, is_due, policy = leader
             return when(is_due, lambda: solve(k), policy)
 
-        due = jnp.any(self.news > _STALE * self.energy, axis=1)
+        due = jnp.any(self.news > stale * self.energy, axis=1)
         return self._replace(
             news=jnp.where(due[:, None], 0, self.news),
             policies=jax.lax.map(refit, (jnp.arange(2), due, self.policies)),

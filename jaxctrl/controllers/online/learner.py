@@ -84,6 +84,11 @@ class Learner(eqx.Module):
         """Whether it learns alike from a signal of any size, and so would from rounding error."""
         return False
 
+    @property
+    def branches(self) -> bool:
+        """As for a `Controller`."""
+        return False
+
     @abc.abstractmethod
     def init(self, policy: Policy) -> PyTree:
         """The state in which `policy`, which is zero, is played."""

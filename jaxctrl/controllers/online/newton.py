@@ -32,8 +32,10 @@ from jaxctrl.controllers.online.secants import Secants, survey
 from jaxctrl.core.cost import Scalar
 from jaxctrl.core.system import State
 
-# A fit every d / 8 steps costs a multiple of d^2 a step.
+# The leaders take in d / 8 steps at a time, so a fit costs at most a multiple of d^2 a step.
 _FEATURES_PER_STEP = 8
+# The share of new data that calls for a fit: less if the cost's quadratic model is only local.
+_STALE, _STALE_IF_LOCAL = 0.1, 0.02
 # The secants of step s count (s / t)^this at step t, and also fade over so many steps.
 _SECANT_FADE, _SECANT_MEMORY = 1, 1000
 # The steps after which an offset that the cost does not ask for is half trusted.
@@ -61,6 +63,10 @@ class NewtonLearner(Learner):
 
     @property
     def is_scale_free(self) -> bool:
+        return True
+
+    @property
+    def branches(self) -> bool:
         return True
 
     @property
@@ -97,7 +103,8 @@ class NewtonLearner(Learner):
         def refit(old: tuple[Block, Leaders, Scalar]) -> tuple[Block, Leaders, Scalar]:
             block, leaders, _ = old
             priors = self._priors(age, secants.unexplained, pulled)
-            leaders = leaders.extended(block).refitted(curvature.inverse, secants, priors)
+            stale = _STALE_IF_LOCAL if loss.cost.quadratic_weights() is None else _STALE
+            leaders = leaders.extended(block).refitted(curvature.inverse, secants, priors, stale)
             emptied = block._replace(sums=tuple(map(jnp.zeros_like, block.sums)))
             return emptied, leaders, secants.safe_stiffness * leaders.policies[0].any()
 
