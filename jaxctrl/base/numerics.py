@@ -65,3 +65,14 @@ def times(matrix: Float[Array, "r c"], vector: Float[Array, " c"]) -> Float[Arra
         return matrix @ vector
     first, *rest = (matrix[:, k] * vector[k] for k in range(len(vector)))
     return sum(rest, first)
+
+
+def inner(left: Float[Array, " c"], right: Float[Array, " c"]) -> Float[Array, ""]:
+    """`left @ right`, spelled out as in `times`."""
+    terms = left * right
+    return sum(terms[1:], terms[0]) if 0 < len(terms) <= 8 else terms.sum()
+
+
+def squared(vector: Float[Array, " c"], weights: Float[Array, "c c"]) -> Float[Array, ""]:
+    """`vector' weights vector`."""
+    return inner(vector, times(weights, vector))

@@ -255,4 +255,4 @@ def beside(point: Float[Array, " size"]) -> Float[Array, " size"]:
 
 def least_slope(slopes: Float[Array, "2 size"]) -> Float[Array, " size"]:
     """The subgradient nearest zero at a point, from the slopes just to either side of it."""
-    return jnp.clip(0, slopes.min(axis=0), slopes.max(axis=0))
+    return jnp.clip(0, jnp.minimum(*slopes), jnp.maximum(*slopes))

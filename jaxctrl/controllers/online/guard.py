@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxctrl.base.numerics import inverse_root
+from jaxctrl.base.numerics import inverse_root, squared
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.controllers.online.design import Design
 from jaxctrl.controllers.online.features import History, Policy
@@ -74,16 +74,16 @@ class Guarded(Learner):
 
         watch = state.watch.update(levels, own, row, metric)
         verdict, alarmed = judge(state.verdict, watch, leverage)
-        usual = jnp.stack([verdict.ceiling.run, verdict.ceiling.disturbance, watch.lingering]).max()
-        wanted, most = upcoming @ price @ upcoming, _SPIKE * usual
+        usual = jnp.maximum(jnp.maximum(*verdict.ceiling[:2]), watch.lingering)
+        wanted, most = squared(upcoming, price), _SPIKE * usual
         limit = jnp.where(wanted > most, jnp.sqrt(most) * inverse_root(wanted), 1)
         # An actuator that is held at its limit leaves an unstable plant with no feedback.
         refused = outcome.commanded - outcome.applied
-        noticeable = _CLIPPED * (watch.own + outcome.commanded @ price @ outcome.commanded)
-        clipped = self.is_unstable & (refused @ price @ refused > noticeable)
+        noticeable = _CLIPPED * (watch.own + squared(outcome.commanded, price))
+        clipped = self.is_unstable & (squared(refused, price) > noticeable)
         freed = jnp.minimum(state.headroom + _ADVANCE, 1)
         headroom = jnp.where(clipped, state.headroom * _BACK_OFF, freed)
-        scale = (verdict.wait == 0) * jnp.stack([verdict.share, limit, headroom]).min()
+        scale = (verdict.wait == 0) * jnp.minimum(jnp.minimum(verdict.share, limit), headroom)
         return GuardState(inner, scale, headroom, watch.after_alarm(alarmed), verdict)
 
     def _measure(self, loss: IdealCost, outcome: Outcome, action: Array) -> tuple[Any, ...]:
@@ -91,12 +91,11 @@ class Guarded(Learner):
         point = x, outcome.applied
         if loss.nominal is not None:
             point = x - loss.nominal[0], outcome.applied - loss.nominal[1]
-        z = jnp.concatenate(point)
-        run = z @ self.weights @ z
+        run = squared(jnp.concatenate(point), self.weights)
         if residual is not None and self.output_weights is not None:
-            run += residual @ self.output_weights @ residual
-        levels = Levels(run, signal @ self.metric @ signal, loss.at(loss.charged(point)))
-        return levels, action @ self.price @ action, jnp.concatenate([x, outcome.applied, signal])
+            run += squared(residual, self.output_weights)
+        levels = Levels(run, squared(signal, self.metric), loss.at(loss.charged(point)))
+        return levels, squared(action, self.price), jnp.concatenate([x, outcome.applied, signal])
 
 
 @settled

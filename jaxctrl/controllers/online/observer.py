@@ -75,7 +75,7 @@ class Observer(eqx.Module):
         model, u, y = self.system.at(feedback.t), feedback.action, feedback.observation
         x = self.estimate(predicted, y)
         following = model.predict(x, u)
-        magnitude = jnp.abs(model.A) @ jnp.abs(x) + jnp.abs(model.B) @ jnp.abs(u)
+        magnitude = times(jnp.abs(model.A), jnp.abs(x)) + times(jnp.abs(model.B), jnp.abs(u))
 
         def missed(seen: Any, expected: Array, magnitude: Array) -> Array:
             error, rounding = seen - expected, 4 * jnp.finfo(x.dtype).eps * magnitude

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.kernels import rowwise
-from jaxctrl.base.numerics import inverse_root, ratio
+from jaxctrl.base.numerics import inner, inverse_root, ratio, squared, times
 from jaxctrl.controllers.online.curvature import Curvature
 from jaxctrl.controllers.online.features import Policy
 from jaxctrl.controllers.online.learner import IdealCost, Point
@@ -101,7 +101,7 @@ def survey(
     secants, and whether the origin is on a slope.
     """
     y, trust, blend, weights = loss.past.natural, known.trust, known.blend, curvature.weights
-    natural = jnp.concatenate([y, -loss.counterfactual.K @ y])
+    natural = jnp.concatenate([y, -times(loss.counterfactual.K, y)])
     ideal, pull_back = jax.vjp(lambda policy: jnp.concatenate(loss.point(policy)), policy)
     apart = trials[1] - trials[0]
     change = trials[0] + blend * apart
@@ -114,26 +114,28 @@ def survey(
 
     def along(start: Array, step: Array, bend: Scalar, share: Scalar, slope: Array) -> Line:
         turn = curvature.G @ step
-        return Line(bend, share * bend - slope @ step, turn @ step, -turn @ start - kick @ step)
+        to_go = inner(turn, step), -inner(turn, start) - inner(kick, step)
+        return Line(bend, share * bend - inner(slope, step), *to_go)
 
     # The blend would leap about where the cost is flat between the leaders, or they nearly agree.
-    modelled = change @ weights @ change
-    least_gap = known.safe_stiffness * (apart @ weights @ apart + _AGREED**2 * modelled)
-    gap = jnp.maximum((at_recent - at_lasting) @ apart, least_gap)
+    modelled = squared(change, weights)
+    least_gap = known.safe_stiffness * (squared(apart, weights) + _AGREED**2 * modelled)
+    gap = jnp.maximum(inner(at_recent - at_lasting, apart), least_gap)
     downhill = ratio(played, diagonal(weights))
-    direction = downhill * inverse_root(played @ downhill)
+    steepness = inner(played, downhill)
+    direction = downhill * inverse_root(steepness)
     value = loss.at(loss.charged(_split(loss, line[1])))
-    outward = along(natural, change, (at_candidate - at_natural) @ change, trust, played)
+    outward = along(natural, change, inner(at_candidate - at_natural, change), trust, played)
     secants = Secants(
         outward=outward,
         across=along(natural + trials[0], apart, gap, blend, at_candidate),
         unsure_descent=outward.descent * (loss.cost.quadratic_weights() is None),
-        near_bend=(beyond - before) @ change / (2 * _NEAR),
+        near_bend=inner(beyond - before, change) / (2 * _NEAR),
         modelled_bend=modelled,
-        steepness=played @ downhill,
-        height=2 * jnp.abs(value) * (direction @ weights @ direction),
-        played_size=line[1] @ weights @ line[1],
-        natural_size=natural @ weights @ natural,
+        steepness=steepness,
+        height=2 * jnp.abs(value) * squared(direction, weights),
+        played_size=squared(line[1], weights),
+        natural_size=squared(natural, weights),
     )
     gradients = *pull_back(at_ideal), *pull_back(curvature.G @ ideal + kick)
     return gradients, secants, jnp.any(at_origin != 0)
