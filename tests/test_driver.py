@@ -66,3 +66,24 @@ def test_a_driver_stops_where_its_cost_does():
 def test_an_action_that_is_not_finite_never_reaches_the_plant():
     with pytest.raises(jc.DivergenceError, match="not finite"):
         jc.Driver(jc.LinearController(1e30), 1e30)
+
+
+def test_a_python_number_in_the_state_does_not_compile_each_step(compilations):
+    class Counter(jc.Controller):
+        def init(self):
+            return 0
+
+        def act(self, state, observation, t):
+            return state * observation, state + 1
+
+    driver = jc.Driver(Counter(), 2.0)
+    driver.step(2.0)
+    compilations.clear()
+    assert [driver.step(2.0)[0] for _ in range(3)] == [4, 6, 8]
+    assert not compilations
+
+
+def test_a_long_schedule_is_read_at_the_right_step():
+    actions = np.arange(20_000.0)[:, None]
+    driver = jc.Driver(jc.OpenLoop(actions), 0.0, t=12_345)
+    assert driver.step(0.0) == 12_346

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+_WORTH_COPYING = 2**13
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -33,29 +35,29 @@ class Flat:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Joined:
-    """A tree of arrays as one vector for each dtype, since each result of a call takes time."""
+    """A tree's small arrays as one vector a dtype, since a call pays for each array."""
 
     vectors: dict[str, Array]
     rest: Any = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, tree: Any) -> "Joined":
-        leaves, structure = jax.tree.flatten(tree)
+        flat, places = Flat.of(tree), {}
         pieces: dict[str, list[Array]] = {}
-        places = {}
-        for identity, leaf in {id(leaf): jnp.asarray(leaf) for leaf in leaves}.items():
-            kin = pieces.setdefault(str(leaf.dtype), [])
-            places[identity] = str(leaf.dtype), sum(map(len, kin)), leaf.shape
-            kin.append(leaf.ravel())
-        vectors = {dtype: jnp.concatenate(kin) for dtype, kin in pieces.items()}
-        return cls(vectors, _interned((structure, tuple(places[id(leaf)] for leaf in leaves))))
+        for identity, array in {id(array): jnp.asarray(array) for array in flat.arrays}.items():
+            group = str(array.dtype if array.size <= _WORTH_COPYING else len(places))
+            kin = pieces.setdefault(group, [])
+            places[identity] = group, sum(map(len, kin)), array.shape
+            kin.append(array.ravel())
+        vectors = {group: jnp.concatenate(kin) for group, kin in pieces.items()}
+        return cls(vectors, _interned((flat.rest, tuple(places[id(x)] for x in flat.arrays))))
 
     def tree(self) -> Any:
-        structure, places = self.rest
-        leaves = [
+        rest, places = self.rest
+        arrays = (
             self.vectors[k][at : at + math.prod(shape)].reshape(shape) for k, at, shape in places
-        ]
-        return jax.tree.unflatten(structure, leaves)
+        )
+        return Flat(tuple(arrays), rest).tree()
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,16 +13,14 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
 from jax.interpreters import ad, batching, mlir
 
 from jaxctrl.base.tracing import differentiable, in_turn_on_cpu
 
 Result = TypeVar("Result")
 
-_TAGS, _ONE_KERNEL = (
-    "mhlo.frontend_attributes",
-    {"xla_cpu_small_call": "true", "inlineable": "false"},
-)
+_TAGS = "mhlo.frontend_attributes"
 _LONGEST_REDUCTION = 2**12 - 1
 _LARGEST_ARITHMETIC = 2**15  # XLA shares a larger operation among the cores
 _PLAIN = frozenset(
@@ -85,12 +83,36 @@ def _lower(context: Any, value: Any, is_exit: bool) -> list[Any]:
             if "precision_config" in operation.attributes:
                 del operation.attributes["precision_config"]
         is_alone = getattr(module.axis_context, "num_devices", None) == 1
-        tags = _ONE_KERNEL if is_alone and all(map(_fits, operations)) else {}
-        call.attributes[_TAGS] = ir.DictAttr.get({k: ir.StringAttr.get(tags[k]) for k in tags})
+        if is_alone and all(map(_fits, operations)):
+            _join(call, module)
+        call.attributes[_TAGS] = ir.DictAttr.get({})  # so that its other exits pass it by
     return [value]
 
 
 mlir.register_lowering(_edge, _lower, cacheable=False)
+
+
+def _join(call: Any, module: Any) -> None:
+    """Send a call through a function that XLA is asked to emit as one kernel."""
+    callee = module.symbol_table[call.attributes["callee"].value]
+    inputs, outputs = callee.type.inputs, callee.type.results
+
+    def define(results: list[Any], body: Callable[[list[Any]], Any]) -> Any:
+        function = func.FuncOp("kernel", (inputs, results), visibility="private", ip=module.ip)
+        module.symbol_table.insert(function)
+        with ir.InsertionPoint(function.add_entry_block()):
+            func.ReturnOp(body(list(function.arguments)))
+        return function
+
+    def tagged(arguments: list[Any]) -> Any:
+        inner = func.CallOp(kernel, arguments)
+        tags = '{xla_cpu_small_call = "true", inlineable = "false"}'
+        inner.attributes[_TAGS] = ir.Attribute.parse(tags)
+        return inner.results[: len(outputs)]
+
+    # A kernel returns its arguments too. JAX 0.10 aborts on one that is simplified out of use.
+    kernel = define([*outputs, *inputs], lambda xs: [*func.CallOp(callee, xs).results, *xs])
+    call.attributes["callee"] = ir.FlatSymbolRefAttr.get(define(outputs, tagged).name.value)
 
 
 def _within(operation: Any, functions: Any) -> Iterator[Any]:

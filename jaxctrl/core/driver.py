@@ -52,8 +52,10 @@ class Driver:
         self._limit, t = controller.steps, as_count(t, "t")
         check_covers(t, {"controller": self._limit})
         self._dtype = float_dtype((controller, seen))
-        self._controller = Flat.of(cast(controller, self._dtype))
-        self._commit(t, *_first(controller, controller_state, seen, np.int32(t), self._dtype))
+        self._controller, *first = _first(
+            controller, controller_state, seen, np.int32(t), self._dtype
+        )
+        self._commit(t, *first)
 
     @property
     def controller_state(self) -> PyTree:
@@ -109,22 +111,23 @@ def _begin(
     controller: Controller, state: PyTree, seen: Observation | None, t: Time, dtype: jnp.dtype
 ) -> tuple[Action, Joined]:
     u, acted = command(controller, state, seen, t, dtype, (controller.dims or (0, "m"))[1])
-    return u, Joined.of(_Turn(t, seen, u, state, acted))
+    return u, Joined.of(jax.tree.map(jnp.asarray, _Turn(t, seen, u, state, acted)))
 
 
 @compiled
 def _first(
     controller: Controller, state: PyTree, seen: Observation | None, t: Any, dtype: jnp.dtype
-) -> tuple[Action, Joined]:
+) -> tuple[Joined, Action, Joined]:
     controller, state, seen = cast((controller, state, seen), dtype)
-    return _begin(controller, cast(starting_state(controller, state), dtype), seen, t, dtype)
+    state = cast(starting_state(controller, state), dtype)
+    return Joined.of(controller), *_begin(controller, state, seen, t, dtype)
 
 
 @jax.jit
 @precise
-def _next(flat: Flat, joined: Joined, report: Array, cost: Flat | None) -> tuple[Action, Joined]:
+def _next(own: Joined, joined: Joined, report: Array, cost: Flat | None) -> tuple[Action, Joined]:
     def turn() -> tuple[Action, Joined]:
-        controller, last = flat.tree(), joined.tree()
+        controller, last = own.tree(), joined.tree()
         observation, applied = jnp.split(report, [len(report) - len(last.action)])
         seen, next_seen = (observation, None) if last.seen is None else (last.seen, observation)
         charged = None if cost is None else cast(cost.tree(), report.dtype)

@@ -105,9 +105,11 @@ def rollout(
     if record is None:
         is_exact = system.observes == "state" and not disturbance.has_sensor_noise
         record = set(_SERIES) - {"observations"} if is_exact else set(_SERIES)
-    record = {record} if isinstance(record, str) else set(record)
+    record = {record} if isinstance(record, str) or not np.iterable(record) else set(record)
     if unknown := record - set(_SERIES):
-        raise InputError(f"Cannot record {sorted(unknown)}. Choose from {list(_SERIES)}.")
+        raise InputError(f"Cannot record {list(unknown)}. Choose from {list(_SERIES)}.")
+    if probe is not None and not callable(probe):
+        raise InputError(f"probe must be a function of a Step, but is {probe!r}.")
 
     parts = system, controller, cost, disturbance
     first = 0 if start is None else start.t

@@ -96,10 +96,12 @@ class OnlineController(Controller):
 
     @property
     def K(self) -> Float[Array, "*T m n"]:
+        """The stabilising gain."""
         return self.counterfactual.K
 
     @property
     def history(self) -> History:
+        """The layout of the features that the policy reads."""
         return self.counterfactual.history
 
     @property

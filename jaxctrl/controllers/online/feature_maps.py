@@ -31,6 +31,7 @@ class Forecast(FeatureMap):
 
     def __init__(self, values: Any, lookahead: int = 10):
         values = as_series(values, "values", "channels")
+        as_count(len(values), "The length of values", least=1)
         self.mean = values.mean(axis=0)
         self.centred = values - self.mean[None]
         self.lookahead = as_count(lookahead, "lookahead", least=1)

@@ -39,7 +39,8 @@ class FeatureMap(eqx.Module):
         return state
 
     @abc.abstractmethod
-    def read(self, state: Any, t: Time) -> Features: ...
+    def read(self, state: Any, t: Time) -> Features:
+        """The features at step t, one for each rank."""
 
 
 class Recall(NamedTuple):

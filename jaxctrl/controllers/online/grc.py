@@ -50,4 +50,5 @@ class GRC(OnlineController):
 
     @property
     def L(self) -> Float[Array, "n p"] | Any:
+        """The filter's gain."""
         return self.observer.L

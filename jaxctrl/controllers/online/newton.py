@@ -130,7 +130,9 @@ class NewtonLearner(Learner):
         # As in the ideal cost, an offset that the cost asks for is judged by its steady state.
         held = state.pulled * times(form.steady, policy[:, -1] * (0 in self.ranks))
         strayed = state.strayed[k] + held
-        return jnp.concatenate([strayed, policy @ loss.past.features - times(form.K, strayed)]), held
+        return jnp.concatenate(
+            [strayed, policy @ loss.past.features - times(form.K, strayed)]
+        ), held
 
     def _priors(self, age: Scalar, unexplained: Scalar, pulled: Array) -> Float[Array, "2 d"]:
         """The ridges, in steps of data. They grow with the noise, and with the lag up to a point."""

@@ -1,0 +1,78 @@
+"""Loops that a CPU runs as one kernel, and the factorisations that fit in one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from jaxctrl.base.kernels import hot_loop
+from jaxctrl.base.tracing import revised
+from jaxctrl.linalg.looped import gram, reflect_into, solve_definite
+from tests.reference import noise
+
+
+def power(matrix, x, count, in_turn=False):
+    return hot_loop(
+        lambda: jax.lax.scan(lambda x, _: (count * matrix @ x, None), x, length=3)[0],
+        in_turn=in_turn,
+    )
+
+
+@pytest.mark.parametrize("in_turn", [False, True])
+def test_a_hot_loop_transforms_as_the_loop_itself_does(in_turn):
+    def results(function):
+        def total(matrix, counts):
+            return jax.vmap(lambda count: function(matrix, x, count))(counts).sum()
+
+        return jax.jit(jax.vmap(jax.value_and_grad(total), (0, None)))(matrices, jnp.arange(3))
+
+    matrices, x = jnp.asarray(noise(8, 4).reshape(2, 4, 4)), jnp.ones(4)
+    found = results(lambda *args: power(*args, in_turn))
+    expected = results(lambda matrix, x, count: jnp.linalg.matrix_power(count * matrix, 3) @ x)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-2, atol=1e-2), found, expected)
+
+
+@pytest.mark.parametrize(
+    ("x", "platform", "is_kernel"),
+    [(np.ones(4), "cpu", True), (np.ones((4, 4)), "cpu", False), (np.ones(4), "cuda", False)],
+)
+def test_only_a_cpu_loop_without_library_calls_is_joined(x, platform, is_kernel):
+    traced = jax.jit(power).trace(np.eye(4), x, 2)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert ("xla_cpu_small_call" in text) == is_kernel
+
+
+def test_an_argument_that_the_compiler_simplifies_away_does_no_harm():
+    def grown(x, unused):
+        def step(_, y):
+            return y * jnp.concatenate([x, unused])[:3]
+
+        return hot_loop(lambda: jax.lax.fori_loop(0, 4, step, x))
+
+    assert_allclose(jax.jit(grown)(jnp.arange(3.0), jnp.ones(3)), [0, 1, 32])
+
+
+def test_a_revision_reaches_only_the_runs_that_ask_for_it():
+    def maybe_squared(x):
+        return revised(x > 0, lambda y: x * y, x)
+
+    values, slopes = jax.vmap(jax.value_and_grad(maybe_squared))(jnp.array([-2.0, 3]))
+    assert_allclose([values, slopes], [[-2, 9], [1, 6]])
+    assert_allclose(jax.vmap(maybe_squared)(jnp.array([-2.0, 3])), values)
+
+
+@pytest.mark.parametrize("size", [1, 11, 130])
+def test_a_definite_system_is_solved_as_numpy_solves_it(x64, size):
+    rows, sides = noise(2 * size, size), noise(2, size, 1)
+    found = jax.jit(lambda rows: solve_definite(gram(rows), jnp.asarray(sides)))(rows)
+    assert_allclose(found, np.linalg.solve(rows.T @ rows, sides.T).T, rtol=1e-8)
+
+
+def test_reflections_leave_the_residuals_of_a_regression(x64):
+    rows = noise(12, 5)
+    upper, first = reflect_into(jnp.zeros((3, 5)), jnp.asarray(rows[:6]))
+    upper, second = reflect_into(upper, jnp.asarray(rows[6:]))
+    fit, squares, *_ = np.linalg.lstsq(rows[:, :3], rows[:, 3:])
+    assert_allclose(np.linalg.solve(upper[:, :3], upper[:, 3:]), fit)
+    assert_allclose((first**2 + second**2).sum(axis=0), squares)
