@@ -22,14 +22,17 @@ class System(eqx.Module):
 
     @property
     @abc.abstractmethod
-    def state_dim(self) -> int: ...
+    def state_dim(self) -> int:
+        """n, the size of a state."""
 
     @property
     @abc.abstractmethod
-    def action_dim(self) -> int: ...
+    def action_dim(self) -> int:
+        """m, the size of an action."""
 
     @property
     def observation_dim(self) -> int:
+        """p, the size of an observation."""
         return self.state_dim
 
     @property
@@ -72,6 +75,11 @@ def wrong_system(given: Any, needed: str) -> InputError:
         return InputError(
             f"system must be a {needed}, but is a {type(given).__name__}. A Saturated plant keeps "
             "its model in .system, and linearize gives a linear model of any other."
+        )
+    if isinstance(getattr(given, "system", None), System):
+        return InputError(
+            f"system must be a {needed}, but is a {type(given).__name__}. Pass its .system. If it "
+            "has offsets, around(model, design, cost) gives a controller that allows for them."
         )
     return InputError(
         f"system must be a {needed}, but is a {type(given).__name__}. Convert a model of "

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_count, as_positive
 from jaxctrl.base.errors import InputError, checked, is_traced
-from jaxctrl.base.tracing import settled
+from jaxctrl.base.tracing import settled, when
 from jaxctrl.controllers.online.descent import ProjectedDescent
 from jaxctrl.controllers.online.design import design_loop
 from jaxctrl.controllers.online.features import History, Policy
@@ -33,7 +33,11 @@ class SpectralBalls(eqx.Module):
         M, *others = self.history.blocks(policy)
         radii = self.radii[:, None, None]
         units = jnp.maximum(radii, jnp.finfo(M.dtype).tiny ** 0.5)  # a far radius can underflow
-        return self.history.join(radii * jax.vmap(clip_singular_values)(M / units), *others)
+        scaled = M / units
+        # The Frobenius norm bounds the spectral one, and needs no SVD.
+        may_stray = jnp.any(jnp.sum(scaled**2, axis=(1, 2)) > 1)
+        clipped = when(may_stray, lambda: jax.vmap(clip_singular_values)(scaled), scaled)
+        return self.history.join(radii * clipped, *others)
 
 
 @settled
