@@ -43,12 +43,13 @@ def test_only_a_cpu_loop_without_library_calls_is_joined(x, platform, is_kernel)
     assert ("xla_cpu_small_call" in text) == is_kernel
 
 
-def test_an_argument_that_the_compiler_simplifies_away_does_no_harm():
+def test_arguments_that_the_compiler_simplifies_away_do_no_harm():
     def grown(x, unused):
         def step(_, y):
             return y * jnp.concatenate([x, unused])[:3]
 
-        return hot_loop(lambda: jax.lax.fori_loop(0, 4, step, x))
+        known = jnp.ones((), int) * 4
+        return hot_loop(lambda: jax.lax.fori_loop(0, known, step, x))
 
     assert_allclose(jax.jit(grown)(jnp.arange(3.0), jnp.ones(3)), [0, 1, 32])
 

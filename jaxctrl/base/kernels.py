@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func
+from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir
 
 from jaxctrl.base.tracing import differentiable, in_turn_on_cpu
@@ -21,6 +21,7 @@ from jaxctrl.base.tracing import differentiable, in_turn_on_cpu
 Result = TypeVar("Result")
 
 _TAGS = "mhlo.frontend_attributes"
+_ONE_KERNEL = '{xla_cpu_small_call = "true", inlineable = "false"}'
 _LONGEST_REDUCTION = 2**12 - 1
 _LARGEST_ARITHMETIC = 2**15  # XLA shares a larger operation among the cores
 _PLAIN = frozenset(
@@ -93,26 +94,34 @@ mlir.register_lowering(_edge, _lower, cacheable=False)
 
 
 def _join(call: Any, module: Any) -> None:
-    """Send a call through a function that XLA is asked to emit as one kernel."""
+    """Send a call through a function that XLA is asked to emit as one kernel.
+
+    JAX 0.10 aborts if a kernel has a parameter that was simplified out of use. So there is only
+    one, a tuple, and its last entry is a spare that the kernel returns.
+    """
     callee = module.symbol_table[call.attributes["callee"].value]
     inputs, outputs = callee.type.inputs, callee.type.results
+    spare = ir.RankedTensorType.get([], ir.IntegerType.get_signless(32))
 
-    def define(results: list[Any], body: Callable[[list[Any]], Any]) -> Any:
-        function = func.FuncOp("kernel", (inputs, results), visibility="private", ip=module.ip)
+    def define(takes: list[Any], gives: list[Any], body: Callable[..., Any]) -> Any:
+        function = func.FuncOp("kernel", (takes, gives), visibility="private", ip=module.ip)
         module.symbol_table.insert(function)
         with ir.InsertionPoint(function.add_entry_block()):
-            func.ReturnOp(body(list(function.arguments)))
+            func.ReturnOp(body(*function.arguments))
         return function
 
-    def tagged(arguments: list[Any]) -> Any:
-        inner = func.CallOp(kernel, arguments)
-        tags = '{xla_cpu_small_call = "true", inlineable = "false"}'
-        inner.attributes[_TAGS] = ir.Attribute.parse(tags)
-        return inner.results[: len(outputs)]
+    def unpack(packed: Any) -> Any:
+        *arguments, last = (stablehlo.get_tuple_element(packed, k) for k in range(len(inputs) + 1))
+        return [*func.CallOp(callee, arguments).results, last]
 
-    # A kernel returns its arguments too. JAX 0.10 aborts on one that is simplified out of use.
-    kernel = define([*outputs, *inputs], lambda xs: [*func.CallOp(callee, xs).results, *xs])
-    call.attributes["callee"] = ir.FlatSymbolRefAttr.get(define(outputs, tagged).name.value)
+    def pack(*arguments: Any) -> Any:
+        zero = stablehlo.constant(ir.Attribute.parse(f"dense<0> : {spare}"))
+        tagged = func.CallOp(kernel, [stablehlo.tuple([*arguments, zero])])
+        tagged.attributes[_TAGS] = ir.Attribute.parse(_ONE_KERNEL)
+        return tagged.results[: len(outputs)]
+
+    kernel = define([ir.TupleType.get_tuple([*inputs, spare])], [*outputs, spare], unpack)
+    call.attributes["callee"] = ir.FlatSymbolRefAttr.get(define(inputs, outputs, pack).name.value)
 
 
 def _within(operation: Any, functions: Any) -> Iterator[Any]:
