@@ -57,7 +57,7 @@ def test_lqg_cannot_use_an_output_that_follows_its_action():
 
 LINEAR = {
     "lqg": lambda system, cost, model: jc.lqg(system, cost, model, steps=6),
-    "pid": lambda *_: jc.PID(0.05 * np.eye(2, 3), 0.02 * np.eye(2, 3), 0.03 * np.eye(2, 3)),
+    "pid": lambda *_: jc.PID(*(k * np.eye(2, 3) for k in (0.05, 0.02, 0.03)), dt=1),
     "policy": lambda system, *_: jc.DisturbanceActionController(
         system, lqr_gain(A, B), 0.2 * noise(4, 3).reshape(2, 2, 3), [1, 0]
     ),
@@ -79,7 +79,7 @@ def test_expected_cost_is_the_mean_of_rollouts(name):
 @pytest.mark.parametrize("ki", [None, 0, 0.1])
 def test_the_long_run_cost_is_the_limit_of_a_steps(x64, ki):
     system, model = jc.LinearSystem(0.8, 1, 2), jc.GaussianNoise(1, 0.5)
-    controller, cost = jc.PID(0.1, ki, 0.05, reference=4), jc.QuadraticCost(1, 1, reference=2)
+    controller, cost = jc.PID(0.1, ki, 0.05, reference=4, dt=1), jc.QuadraticCost(1, 1, reference=2)
     totals = [jc.expected_cost(system, controller, cost, model, steps=T) for T in (300, 301)]
     assert_allclose(jc.expected_cost(system, controller, cost, model), np.diff(totals)[0])
 
@@ -111,7 +111,7 @@ def test_expected_cost_refuses_what_has_no_formula():
 def test_an_integral_gain_of_zero_has_no_slope_but_the_other_gains_do():
     def average(kp, ki):
         system, cost = jc.LinearSystem(0.5, 1), jc.QuadraticCost(1, 1)
-        return jc.expected_cost(system, jc.PID(kp, ki), cost, jc.GaussianNoise(1))
+        return jc.expected_cost(system, jc.PID(kp, ki, dt=1), cost, jc.GaussianNoise(1))
 
     slopes = jax.grad(average, (0, 1))(0.0, 0.0)
     assert_allclose(slopes, [-1 / 0.75**2, np.nan], rtol=1e-5)  # of (1 + k^2) / (1 - (0.5 - k)^2)

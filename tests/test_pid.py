@@ -24,7 +24,7 @@ def test_pid_is_its_transfer_function(x64):
 
 
 def test_the_first_step_has_no_derivative_kick():
-    assert_allclose(jc.Driver(jc.PID(1, kd=100), 3.0).action, [-3])
+    assert_allclose(jc.Driver(jc.PID(1, kd=100, dt=1), 3.0).action, [-3])
 
 
 @pytest.mark.parametrize(
@@ -37,6 +37,7 @@ def test_the_first_step_has_no_derivative_kick():
 def test_the_integral_does_not_wind_up(plant, limits):
     # The first reference is out of reach, so a plain integral would grow for 500 steps.
     reference = np.where(np.arange(600) < 500, 10.0, 1.0)
-    run = jc.rollout(plant, jc.PID(2, 0.3, reference=reference, limits=limits), COST, np.zeros(600))
+    pid = jc.PID(2, 0.3, reference=reference, limits=limits, dt=1)
+    run = jc.rollout(plant, pid, COST, np.zeros(600))
     assert_allclose(run.actions[499:501, 0], [1, -1])
     assert_allclose(run.states[-1], 1, rtol=1e-3)

@@ -170,7 +170,8 @@ def loops(rng):
 
     def ours(gains, w):
         system, cost = jc.LinearSystem(A, B, C), jc.QuadraticCost(np.eye(3), 1)
-        return jc.rollout(system, jc.PID(*gains, limits=(-1, 1)), cost, w, record=()).total_cost
+        pid = jc.PID(*gains, limits=(-1, 1), dt=1)
+        return jc.rollout(system, pid, cost, w, record=()).total_cost
 
     def plain(gains, w):
         def step(carry, w):

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Complex, Float
 
 from jaxctrl.base.checks import read_array
-from jaxctrl.base.errors import InputError, StabilityError, checked, is_violated
+from jaxctrl.base.errors import InputError, is_violated, nan_unless
 from jaxctrl.base.numerics import ratio
 from jaxctrl.base.tracing import compiled, precise, settled
 from jaxctrl.core.cost import Scalar
-from jaxctrl.linalg.accuracy import accurate
+from jaxctrl.linalg.accuracy import Error, accurate
 from jaxctrl.linalg.balance import balanced_units
 from jaxctrl.linalg.dense import eigenvalues, inverse, product, singular_values, solve
 from jaxctrl.linalg.energy import response_norm
@@ -25,7 +25,7 @@ from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 Matrices = tuple[Array, Array, Array, Array]
 
 _MOST_LEVELS, _MOST_PARABOLAS, _RINGING = 30, 12, 4
-_UNSTABLE = "The plant has a pole on or outside the unit circle, so its norm is infinite."
+_TOLERANCE = 0.02  # for a bound on a peak's error that lets every rounding add up
 
 
 @settled
@@ -87,10 +87,11 @@ def hinf_norm(system: LinearSystem) -> Scalar:
 
     Raises:
         StabilityError: the plant is not stable. NaN under a transformation.
+        PrecisionError: rounding in this dtype could spoil the second digit.
     """
     if as_time_invariant(system).D.size == 0:
         raise InputError("system has no inputs, so it has no gain. Give it a B.")
-    return checked(*_stable_peak(system), StabilityError(_UNSTABLE))
+    return accurate(*_stable_peak(system), lambda: explain_divergence(system.A), _TOLERANCE)
 
 
 class _Point(NamedTuple):
@@ -100,11 +101,23 @@ class _Point(NamedTuple):
 
 
 @compiled
-def _stable_peak(system: LinearSystem) -> tuple[Scalar, Bool[Array, ""]]:
+def _stable_peak(system: LinearSystem) -> tuple[Scalar, Error]:
     fixed = jax.lax.stop_gradient(matrices := _balanced(system))
     poles = eigenvalues(fixed[0]) + 1
     stable = jnp.abs(poles).max() < 1 - 8 * jnp.finfo(system.A.dtype).eps
-    return _peak(matrices, _summit(fixed, poles)), stable
+    summit = _summit(fixed, poles)
+    return _peak(matrices, summit), nan_unless(stable, _rounding_at(fixed, summit))
+
+
+def _rounding_at(matrices: Matrices, point: _Point) -> Error:
+    """How far a rounding of each entry of `z I - A` could move the gain, as a share of it."""
+    (A, B, C, _), eps = matrices, jnp.finfo(point.gain.dtype).eps
+    shifted = jnp.expm1(1j * point.angle) * jnp.eye(len(A), dtype=A.dtype) - A
+    inverted = inverse(shifted)
+    left, right = jnp.abs(product(C, inverted)), jnp.abs(product(inverted, B))
+    # A difference of equal plants has no digits to keep, so it is judged by the size of its terms.
+    floor = eps**0.5 * product(jnp.abs(C), right).max()
+    return ratio(eps / 2 * product(left, jnp.abs(shifted), right).max(), point.gain + floor)
 
 
 def _gain(matrices: Matrices, angle: Scalar) -> Scalar:

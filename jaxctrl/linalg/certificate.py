@@ -14,6 +14,7 @@ from jaxctrl.base.numerics import symmetric
 from jaxctrl.base.tracing import cast, choose, compiled, float_dtype, settled
 from jaxctrl.linalg.dense import Square, cholesky, product, singular_values
 from jaxctrl.linalg.lyapunov import lyapunov
+from jaxctrl.linalg.riccati import read_pair
 
 # The rates are searched by golden sections of their logarithm, to 3%.
 _SLOWEST, _FASTEST, _SECTIONS, _GOLDEN = 1e-7, 0.95, 14, (3 - 5**0.5) / 2
@@ -48,8 +49,7 @@ def strong_stability(A: Any, B: Any, K: Any) -> StrongStability:
     Raises:
         StabilityError: K does not stabilise the plant. NaN under a transformation.
     """
-    A = read_array(A, "A", ("n", "n"))
-    B = read_array(B, "B", (len(A), "m"))
+    A, B = read_pair(A, B)
     K = read_array(K, "K", B.shape[::-1])
     return checked(*_best_certificate(A, B, K), StabilityError(UNSTABLE_GAIN))
 

@@ -135,20 +135,6 @@ def cholesky_turn(W: Square, change: Square) -> Square:
     return jnp.tril(whitened) + jnp.tril(whitened, -1)
 
 
-def solve_definite(matrix: Square, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
-    """`matrix^-1 rhs` by Cholesky's method, for a matrix too large to be worth inverting."""
-    fixed = jax.lax.stop_gradient(matrix)
-    return jax.lax.custom_linear_solve(
-        precise(lambda x: matrix @ x), rhs, lambda _, b: _lapack_solve((fixed, b)), symmetric=True
-    )
-
-
-@unpooled
-def _lapack_solve(problem: tuple[Square, Array]) -> Float[Array, "n k"]:
-    L = jax.lax.linalg.cholesky(problem[0], symmetrize_input=False)
-    return jax.scipy.linalg.cho_solve((L, True), problem[1])
-
-
 def _thin_svd(matrix: Float[Array, "r c"]) -> tuple[Array, Array, Array]:
     """U, the singular values and V', no wider than they need be."""
     U, values, Vt = jnp.linalg.svd(matrix, full_matrices=False)

@@ -7,12 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxctrl.base.checks import read_array
+from jaxctrl.base.checks import as_count, read_array
 from jaxctrl.base.errors import nan_unless
 from jaxctrl.base.tracing import cast, float_dtype, in_any_run, precise, settled
 from jaxctrl.linalg.accuracy import Error, accurate, rounding_forcing, share_of
 from jaxctrl.linalg.balance import balanced_units
 from jaxctrl.linalg.dense import Square, diagonal, product
+
+
+def read_dynamics(A: Any) -> Square:
+    """Check that A is square and not empty."""
+    A = read_array(A, "A", ("n", "n"))
+    as_count(len(A), "The number of states, A's rows,", least=1)
+    return A
 
 
 def explain_divergence(A: Any) -> str:
@@ -40,7 +47,7 @@ def solve_lyapunov(A: Any, Q: Any) -> Square:
         StabilityError: A is not stable. Under a transformation X is NaN instead.
         PrecisionError: rounding in this dtype could spoil the third digit of X.
     """
-    A = read_array(A, "A", ("n", "n"))
+    A = read_dynamics(A)
     X, error = _solve_transposed(A, read_array(Q, "Q", A.shape))
     return accurate(X, error, lambda: explain_divergence(A))
 

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxctrl.base.checks import read_array, read_symmetric
+from jaxctrl.base.checks import as_count, read_array, read_symmetric
 from jaxctrl.base.errors import nan_unless
 from jaxctrl.base.numerics import ratio, symmetric
 from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, precise, settled
 from jaxctrl.linalg.accuracy import TOLERANCE, Error, accurate, rounding_forcing, share_of
 from jaxctrl.linalg.balance import balanced_units
 from jaxctrl.linalg.dense import Square, diagonal, inverse, product, solve, sum_of_products
-from jaxctrl.linalg.lyapunov import accumulated, is_stable, lyapunov, most_doublings
+from jaxctrl.linalg.lyapunov import accumulated, is_stable, lyapunov, most_doublings, read_dynamics
 
 Gain = Float[Array, "m n"]
 
@@ -95,13 +95,20 @@ def solve_dare(A: Any, B: Any, Q: Any, R: Any, S: Any = None) -> Square:
         StabilityError: there is no such solution. Under a transformation P is NaN instead.
         PrecisionError: rounding in this dtype could spoil the third digit of P.
     """
-    A = read_array(A, "A", ("n", "n"))
-    B = read_array(B, "B", (len(A), "m"))
+    A, B = read_pair(A, B)
     n, m = B.shape
     Q, R = read_symmetric(Q, "Q", (n, n)), read_symmetric(R, "R", (m, m))
     given = A, B, Q, R, None if S is None else read_array(S, "S", (n, m))
     P, error = _solve(*given)
     return accurate(P, error, lambda: compiled(_problem)(*given).explain())
+
+
+def read_pair(A: Any, B: Any) -> tuple[Square, Float[Array, "n m"]]:
+    """Check the matrices of a plant that has states and inputs."""
+    A = read_dynamics(A)
+    B = read_array(B, "B", (len(A), "m"))
+    as_count(B.shape[1], "The number of inputs, B's columns,", least=1)
+    return A, B
 
 
 def _problem(*given: Any) -> Riccati:
@@ -240,7 +247,8 @@ def recursion_limit(problem: Riccati, start: Square, rising: bool = False) -> Sq
         solved = product(W, F)
         later = H + product(F.T, H, solved)
         if rising:
-            solved = nan_unless(jnp.trace(later) >= 0.99 * jnp.trace(H), solved)
+            # The whole value is compared, since H alone may be nothing but the start's rounding.
+            solved = nan_unless(jnp.trace(start + later) >= 0.99 * jnp.trace(start + H), solved)
         return count + 1, product(F, solved), G + product(F, W, G, F.T), later
 
     first = jnp.int32(0), problem.closed(K), G, problem.step(start, K) - start

@@ -15,7 +15,10 @@ def from_statespace(model: Any, *, dt: Any = None) -> LinearSystem:
     exactly its state becomes a plant whose state is seen.
     """
     has_no_basis = hasattr(model, "to_ss") and not hasattr(model, "A")
-    model = model.to_ss() if has_no_basis else model
+    try:
+        model = model.to_ss() if has_no_basis else model
+    except ValueError as error:
+        raise InputError(f"model has no state-space form: {error}") from None
     if not all(hasattr(model, name) for name in ("A", "B", "C", "D", "dt")):
         raise InputError(
             f"model must come from python-control or SciPy, but is a {type(model).__name__}."

@@ -15,7 +15,7 @@ from jaxctrl.base.schedules import at_step, covered_steps
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time, wrong_system
 from jaxctrl.linalg.balance import balanced_units
-from jaxctrl.linalg.exponential import expm1
+from jaxctrl.linalg.exponential import expm
 
 
 class LinearDynamics(System):
@@ -58,6 +58,8 @@ class LinearSystem(LinearDynamics):
             self._observes = "late output"
         else:
             self._observes = "state" if C is None else "output"
+        if dt is True:
+            raise InputError("dt is True, which is no sample time. Pass a number, or leave it out.")
         if isinstance(dt, int | float) and dt == 0:
             raise InputError(
                 "dt is 0, which marks a continuous model. Discretise it with "
@@ -73,7 +75,10 @@ class LinearSystem(LinearDynamics):
     ) -> "LinearSystem":
         """Discretise `dx/dt = A x + B u` exactly, for an action held over each step of `dt`."""
         A, B, _, _ = _matrices(A, B, C, D)
-        return cls(*_discretise(A, B, as_positive(dt, "dt")), C, D, dt)
+        sampled = _discretise(A, B, as_positive(dt, "dt"))
+        if not is_traced(sampled) and not all(np.isfinite(M).all() for M in sampled):
+            raise InputError(f"The plant overflows within one step of dt={dt}. Take a shorter one.")
+        return cls(*sampled, C, D, dt)
 
     @property
     def observation_dim(self) -> int:
@@ -154,5 +159,5 @@ def _zero_order_hold(A: Array, B: Array, dt: Array) -> tuple[Array, Array]:
     d = balanced_units(A, jnp.zeros_like(A[0]), jnp.zeros_like(A[0]))[:, None]
     unit = jax.lax.stop_gradient(jnp.max(jnp.abs(B / d), axis=0, keepdims=True))
     unit = n * jnp.where(unit > 0, unit, 1)
-    change = expm1(jnp.pad(jnp.hstack([A * d.T / d, B / d / unit]), ((0, m), (0, 0))))[:n] * d
-    return jnp.eye(n, dtype=A.dtype) + change[:, :n] / d.T, change[:, n:] * unit
+    flow = expm(jnp.pad(jnp.hstack([A * d.T / d, B / d / unit]), ((0, m), (0, 0))))[:n] * d
+    return flow[:, :n] / d.T, flow[:, n:] * unit
