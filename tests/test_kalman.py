@@ -196,7 +196,7 @@ def slope_along(function, way):
 
 
 def test_the_slope_is_right_at_zero_noise_and_from_a_steady_start(x64):
-    system, y = jc.LinearSystem(0.9, C=1), noise(60, 1)
+    system, y = jc.LinearSystem(0.9, C=1), noise(70, 1)
     steady = jc.steady_state_kalman(system, jc.GaussianNoise(1, 1)).predicted_covariance
 
     @jax.jit

@@ -61,7 +61,9 @@ CALLS = [
 @pytest.mark.parametrize(("function", "arrays"), CALLS, ids=[" ".join(x) for _, x in CALLS])
 def test_every_form_of_array_is_read_or_refused(function, arrays):
     # A column of references, or of offsets, is a series in time.
-    skip = ("outputs", "NaN"), ("offset", "a column"), ("offset", "a row"), ("reference", "a row")
+    skip = [("outputs", "NaN"), ("offset", "a column"), ("offset", "a row"), ("reference", "a row")]
+    # The first matrix sets the sizes, so the refusal of its transpose names the next one.
+    skip += [(name, "transposed") for name in list(arrays)[:1] if name in ("K", "kp")]
     assert_takes_every_form(function, skip=skip, **arrays)
 
 

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxctrl.base.checks import as_count, check_covers
 from jaxctrl.base.errors import InputError
-from jaxctrl.base.numerics import RunningSum, symmetric
+from jaxctrl.base.kernels import hot_loop
+from jaxctrl.base.numerics import RunningSum
 from jaxctrl.base.schedules import at_step
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.controllers.quadratic import is_quadratic
@@ -161,11 +162,11 @@ def _expectation(loop: _Loop, steps: int | None) -> tuple[Scalar, Error]:
     def step(carry: tuple[_Moments, RunningSum], t: Time) -> tuple[tuple, None]:
         now, total = carry
         mean, F, added, cost = loop.step(now, t)
-        covariance = symmetric(product(F, now.covariance, F.T) + added)
+        covariance = product(F, now.covariance, F.T) + added
         return (_Moments(mean, covariance), total.add(cost)), None
 
     start = loop.start(), RunningSum.zeros((), loop.system.A.dtype)
-    (end, paid), _ = jax.lax.scan(step, start, jnp.arange(steps, dtype=jnp.int32))
+    (end, paid), _ = hot_loop(lambda: jax.lax.scan(step, start, jnp.arange(steps, dtype=jnp.int32)))
     total = paid.total + loop.at_end(end, jnp.int32(steps))
     return total, jax.lax.stop_gradient(0 * total)
 

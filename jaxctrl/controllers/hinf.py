@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.checks import as_positive, read_array
 from jaxctrl.base.errors import InputError, checked, nan_unless
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.quadratic import (
@@ -169,9 +170,8 @@ def _bisect(game: _Game) -> tuple[Scalar, Scalar]:
 
     # One push along a column of E already costs this much under the best response to it.
     low = jnp.sqrt(jnp.max(diagonal(product(fixed.E.T, fixed.model.P, fixed.E))))
-    _, least = jax.lax.while_loop(
-        lambda ends: ends[1] > width * ends[0], narrow, (low, _WIDEST * low)
-    )
+    widest = low, _WIDEST * low
+    _, least = hot_loop(lambda: jax.lax.while_loop(lambda x: x[1] > width * x[0], narrow, widest))
 
     # However the saddle point is lost, this barrier's slope grows without bound on the way there.
     # So its contours close in on the least level, and lend it their slope.

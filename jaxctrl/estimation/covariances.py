@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.schedules import scan_schedule
-from jaxctrl.base.tracing import in_any_run, only_if, precise
+from jaxctrl.base.tracing import in_any_run, in_turn_on_cpu, only_if, precise
 from jaxctrl.estimation.step import (
     Correction,
     Spread,
@@ -80,7 +81,7 @@ def _spreads(model: Model, rooted: bool) -> tuple[Spread, tuple]:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def covariances(model: Model, seen: Seen, steps: int, report: Report) -> Covariances:
     """Filter the `seen` outputs, or all of them, and smooth if that is what to report."""
-    return _sweeps(model, seen, steps, report, functools.partial(_reported, report))
+    return _each(steps, report, functools.partial(_reported, report))(model, seen)
 
 
 def _reported(report: Report, stages: tuple[_Stage, ...]) -> Covariances:
@@ -97,19 +98,25 @@ def _without_roots(stages: tuple[_Stage, ...]) -> tuple[_Stage, ...]:
     )
 
 
+def _each(steps: int, report: Report, keep: Callable) -> Callable[[Model, Seen], Any]:
+    """`_sweeps`. A CPU takes a batch's members in turn, so that each rests as soon as it can."""
+    sweeps = functools.partial(_sweeps, steps=steps, report=report, keep=keep)
+    return in_turn_on_cpu(sweeps) if jax.device_count() == 1 else sweeps
+
+
 def _sweeps(model: Model, seen: Seen, steps: int, report: Report, keep: Callable) -> Any:
     """Work on covariances, which is quick, and again on roots if that lost too many digits."""
-    constant = all(matrix.ndim == 2 for matrix in model)
+    may_rest = steps > 4 * _QUIET_STEPS and all(matrix.ndim == 2 for matrix in model)
 
     def attempt(rooted: bool) -> tuple[Any, Array]:
         prior, matrices = _spreads(model, rooted)
         news = jnp.zeros(steps, bool) if seen is None else (seen != jnp.roll(seen, 1, 0)).any(1)
-        forward, quiet, end = _sweep(_forward, prior, matrices, seen, news, constant)
+        forward, quiet, end = _sweep(_forward, prior, matrices, seen, news, may_rest)
         if report != "smoothed":
             return keep((forward,)), end.accurate
         matrices = *matrices[:2], forward.correction.spread
         news = jnp.minimum(quiet, jnp.roll(quiet, -1)) < _QUIET_STEPS
-        backward, _, start = _sweep(_backward, end.stage.onward, matrices, None, news, constant)
+        backward, _, start = _sweep(_backward, end.stage.onward, matrices, None, news, may_rest)
         return keep((forward, backward)), end.accurate & start.accurate
 
     quick, accurate = attempt(rooted=False)
@@ -166,8 +173,8 @@ def _sweep(
     unused = jax.tree.map(lambda series: jnp.zeros(series.shape[1:], series.dtype), shapes)
     P = start.covariance
     first = _Sweep(_Stage(unused, start), diagonal(P), jnp.bool_(True), P, jnp.int32(0))
-    end, (stages, quiet) = scan_schedule(
-        advance, first, matrices, (seen, news), len(news), reverse=step is _backward
+    end, (stages, quiet) = hot_loop(
+        lambda: scan_schedule(advance, first, matrices, (seen, news), len(news), step is _backward)
     )
     return stages, quiet, end
 
@@ -178,7 +185,7 @@ def _sweep(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _stages(model: Model, seen: Seen, steps: int, report: Report) -> tuple[_Stage, ...]:
-    return _sweeps(model, seen, steps, report, _without_roots)
+    return _each(steps, report, _without_roots)(model, seen)
 
 
 @covariances.defjvp
@@ -216,4 +223,6 @@ def _slopes(step: _Step, stages: _Stage, start: tuple, matrices: tuple, seen: Se
         return (stage.onward, slope.onward), slope
 
     steps = len(stages.onward.covariance)
-    return scan_schedule(advance, start, matrices, (stages, seen), steps, step is _backward)[1]
+    return hot_loop(
+        lambda: scan_schedule(advance, start, matrices, (stages, seen), steps, step is _backward)[1]
+    )

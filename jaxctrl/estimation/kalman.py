@@ -170,4 +170,5 @@ def _revisions(gains: Float[Array, "T n n"], moves: Float[Array, "T n"]) -> Floa
         revision = times(row[0], later)
         return revision + row[1], revision
 
-    return jax.lax.scan(step, jnp.zeros_like(moves[0]), (gains, moves), reverse=True)[1]
+    last = jnp.zeros_like(moves[0])
+    return hot_loop(lambda: jax.lax.scan(step, last, (gains, moves), reverse=True)[1])

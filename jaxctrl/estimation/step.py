@@ -65,15 +65,15 @@ def condition(prior: Spread, C: Float[Array, "p n"], noise: Spread) -> Correctio
     """Observe `C x + v`, where x has the spread `prior` and v the spread `noise`."""
     if prior.root is not None:
         return _condition_roots(prior, C, noise)
-    seen = product(C, prior.covariance)
-    _, W = cholesky(product(seen, C.T) + noise.covariance)
-    explained = product(W, seen)
-    remaining = prior.covariance - product(explained.T, explained)
+    seen = product(prior.covariance, C.T)
+    _, W = cholesky(product(C, seen) + noise.covariance)
+    explained = product(seen, W.T)
+    remaining = prior.covariance - product(explained, explained.T)
     variances = diagonal(prior.covariance)
     terms = times(C**2, variances) + diagonal(noise.covariance)
     shrinkage = jnp.where(variances == 0, 1, variances / jnp.maximum(diagonal(remaining), 0))
     cancellation = jnp.concatenate([terms * diagonal(W) ** 2, shrinkage]).max()
-    return Correction(product(explained.T, W), W, Spread(remaining), cancellation)
+    return Correction(product(explained, W), W, Spread(remaining), cancellation)
 
 
 def _condition_roots(prior: Spread, C: Float[Array, "p n"], noise: Spread) -> Correction:
