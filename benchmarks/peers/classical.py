@@ -101,9 +101,14 @@ def regulators(rng):
 
 
 def games(rng):
+    def problem(A, B):
+        return jc.LinearSystem(A, B), jc.QuadraticCost(np.eye(len(A)), np.eye(B.shape[1]))
+
     def ours(A, B):
-        n, m = B.shape
-        return jc.hinf(jc.LinearSystem(A, B), jc.QuadraticCost(np.eye(n), np.eye(m))).level
+        return jc.hinf(*problem(A, B)).level / 1.01
+
+    def least(A, B):
+        return jc.least_hinf_level(*problem(A, B))
 
     def bisected(A, B):
         identity = np.eye(len(A))
@@ -123,13 +128,14 @@ def games(rng):
         while high > (1 + 1e-7) * low:
             middle = (low + high) / 2
             low, high = (low, middle) if achieves(middle) else (middle, high)
-        return 1.01 * high
+        return high
 
     def draw(n, m):
         return plant(rng, n, m, radius=1.05)[:2]
 
-    cases = [("eager", 5, 2), ("eager", 40, 8)]
-    yield from in_ways("hinf", ours, {"Slycot": bisected}, draw, cases, agree=1e-4)
+    yield from in_ways("hinf", ours, {"Slycot": bisected}, draw, [("eager", 5, 2)], agree=1e-4)
+    peers, cases = {"Slycot": bisected}, [("eager", 40, 8)]
+    yield from in_ways("hinf: least level", least, peers, draw, cases, agree=1e-4)
 
 
 def expectations(rng):
@@ -188,7 +194,30 @@ def loops(rng):
     yield Row("PID", "vmap", "n=3 T=2000 x200", calls[0], {"plain JAX": calls[1]})
 
 
+def output_feedback(rng):
+    A, B, C, _ = plant(rng, 4, 2)
+    system, cost = jc.LinearSystem(A, B, C), jc.QuadraticCost(np.eye(4), np.eye(2))
+    lqg = jc.lqg(system, cost, jc.GaussianNoise(np.eye(4), np.eye(2)))
+
+    def ours(system, lqg, cost, w):
+        return jc.rollout(system, lqg, cost, w, record=()).total_cost
+
+    def plain(system, lqg, cost, w):
+        def step(carry, w):
+            (x, mean, total), (A, B, C) = carry, (system.A, system.B, system.C)
+            mean += lqg.filter_gain @ (C @ x - C @ mean)
+            u = -lqg.K @ mean
+            total += x @ cost.Q @ x + u @ cost.R @ u
+            return (A @ x + B @ u + w, A @ mean + B @ u, total), None
+
+        return jax.lax.scan(step, (jnp.zeros(4), jnp.zeros(4), 0.0), w)[0][2]
+
+    w = rng.standard_normal((5000, 4))
+    calls = [called(f, system, lqg, cost, w) for f in (ours, plain)]
+    yield Row("lqg", "jit", "rollout n=4 T=5000", calls[0], {"plain JAX": calls[1]})
+
+
 def rows(rng):
     jax.config.update("jax_enable_x64", True)
-    for group in equations, certificates, regulators, games, expectations, loops:
+    for group in equations, certificates, regulators, games, expectations, loops, output_feedback:
         yield from group(rng)

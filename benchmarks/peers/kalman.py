@@ -13,7 +13,6 @@ from benchmarks.peers.harness import Row, called
 # The task, the way, what varies (with time, or across a batch), n, p, the steps and the batch.
 CASES = [
     ("filter", "eager", "", 4, 2, 1000, 1),
-    ("filter", "jit", "", 4, 2, 10_000, 1),
     ("filter", "jit", "", 48, 12, 1000, 1),
     ("filter", "jit", "", 10, 3, 50, 1),
     ("filter", "jit", "", 48, 12, 50, 1),
@@ -23,15 +22,18 @@ CASES = [
     ("filter", "vmap", "models", 6, 2, 500, 100),
     ("filter", "grad", "", 4, 2, 1000, 1),
     ("filter", "grad", "", 24, 6, 500, 1),
+    ("predictor", "jit", "", 4, 2, 10_000, 1),
     ("smoother", "jit", "", 4, 2, 1000, 1),
     ("smoother", "eager", "", 24, 6, 500, 1),
 ]
 
 
 def ours(task, A, C, Sw, Sv, S0, y):
-    method = jc.kalman_smoother if task == "smoother" else jc.kalman_filter
+    method = getattr(jc, f"kalman_{task}")
     found = method(jc.LinearSystem(A, C=C), jc.GaussianNoise(Sw, Sv, None, S0), y)
-    return found.means, found.covariances, found.log_likelihood
+    first = int(task == "predictor")  # its row 0 is the prior
+    means, covariances = found.means, found.covariances
+    return *((x[first:] if first else x) for x in (means, covariances)), found.log_likelihood
 
 
 def theirs(task, A, C, Sw, Sv, S0, y):
@@ -45,6 +47,9 @@ def theirs(task, A, C, Sw, Sv, S0, y):
         found = dynamax.lgssm_smoother(parameters, y)
         return found.smoothed_means, found.smoothed_covariances, found.marginal_loglik
     found = dynamax.lgssm_filter(parameters, y)
+    if task == "predictor":
+        covariances = A @ found.filtered_covariances @ A.T + Sw
+        return found.filtered_means @ A.T, covariances, found.marginal_loglik
     return found.filtered_means, found.filtered_covariances, found.marginal_loglik
 
 

@@ -1,9 +1,13 @@
 """Responses, norms and structure of a linear plant, beside Slycot, SciPy and NumPy."""
 
+import itertools
+
+import control
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
+import scipy.signal
 import slycot
 
 import jaxctrl as jc
@@ -89,6 +93,12 @@ def structure(rng):
         later = slycot.tf01rd(*B.shape, len(C), 999, A, B, C).reshape(len(C), 999, -1)
         return np.concatenate([D[None], later.swapaxes(0, 1)])
 
+    def dual(function):
+        return lambda A, _, C, D: function(A.T, C.T)
+
+    def gramian(A, B, *_):
+        return lyapunov(A, B @ B.T)
+
     def staircase(A, B, *_):
         return float(slycot.ab01nd(*B.shape, A.copy(), B.copy())[2] == len(A))
 
@@ -99,20 +109,41 @@ def structure(rng):
         generator = np.pad(np.hstack([A, B]), ((0, B.shape[1]), (0, 0)))
         return scipy.linalg.expm(0.3 * generator)[: len(A), len(A) :]
 
+    def krylov(A, B, *_):
+        return np.hstack(list(itertools.accumulate([B] + (len(A) - 1) * [A], lambda X, A: A @ X)))
+
     cases = [("vmap", 5, 2, 100), ("eager", 80, 4)]
     peers = {"NumPy": lambda A, *_: np.abs(np.linalg.eigvals(A)).max()}
     yield from in_ways("structure: poles", radius, peers, draw, cases[1:])
-    ours = of_system(jc.controllability_gramian)
-    peers = {"Slycot": lambda A, B, *_: lyapunov(A, B @ B.T)}
-    yield from in_ways("structure: Gramian", ours, peers, draw, cases)
+    ours = of_system(jc.controllability_matrix)
+    yield from in_ways("structure: Krylov", ours, {"NumPy": krylov}, draw, cases[:1])
+    ours, peers = of_system(jc.observability_matrix), {"NumPy": lambda *x: dual(krylov)(*x).T}
+    yield from in_ways("structure: dual Krylov", ours, peers, draw, cases[1:])
+    ours, peers = of_system(jc.controllability_gramian), {"Slycot": gramian}
+    yield from in_ways("structure: Gramian", ours, peers, draw, cases[:1])
+    ours, peers = of_system(jc.observability_gramian), {"Slycot": dual(gramian)}
+    yield from in_ways("structure: dual Gramian", ours, peers, draw, cases[1:])
     ours = of_system(jc.markov_parameters, 1000)
     yield from in_ways("structure: Markov", ours, {"Slycot": impulse}, draw, cases)
     ours = of_system(jc.is_controllable)
-    yield from in_ways("structure: rank", ours, {"Slycot": staircase}, draw, cases)
+    yield from in_ways("structure: rank", ours, {"Slycot": staircase}, draw, cases[:1])
+    ours, peers = of_system(jc.is_observable), {"Slycot": dual(staircase)}
+    yield from in_ways("structure: dual rank", ours, peers, draw, cases[1:])
     yield from in_ways("structure: sampling", sampled, {"SciPy": exponential}, draw, cases)
+
+
+def conversions(rng):
+    def ours(*given):
+        return jc.to_scipy(jc.from_statespace(jc.to_control(jc.LinearSystem(*given)))).A
+
+    def theirs(*given):
+        return scipy.signal.StateSpace(*control.ssdata(control.ss(*given, True)), dt=True).A
+
+    peers, cases = {"python-control": theirs}, [("eager", 20, 3)]
+    yield from in_ways("conversion", ours, peers, lambda n, m: plant(rng, n, m), cases)
 
 
 def rows(rng):
     jax.config.update("jax_enable_x64", True)
-    for group in frequencies, norms, structure:
+    for group in frequencies, norms, structure, conversions:
         yield from group(rng)
