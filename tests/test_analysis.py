@@ -109,5 +109,27 @@ def test_a_filter_with_crowded_poles_has_its_norms_or_the_basis_is_blamed(x64):
         jc.h2_norm(companion)
 
 
+def test_a_peak_that_rounding_would_spoil_is_refused_but_a_vanishing_one_is_not():
+    with pytest.raises(jc.JaxctrlError, match="companion form"):
+        jc.hinf_norm(jc.LinearSystem(*scipy.signal.tf2ss(*scipy.signal.butter(6, 0.05))))
+    (A, B), C = random_plant(3, 1, radius=0.9), noise(1, 3)
+    difference = scipy.linalg.block_diag(A, A), np.vstack([B, B]), np.hstack([C, -C])
+    assert jc.hinf_norm(jc.LinearSystem(*difference)) < 1e-5 * swept_peak(A, B, C, 0)
+
+
+@pytest.mark.parametrize("spread", [0, 1e-4, 0.1])
+def test_lags_in_series_need_no_basis_of_modes(x64, spread):
+    rates, angles = 0.5 + spread * np.arange(4), np.linspace(0, 3, 30)
+
+    def response(rates):
+        A = np.eye(4) * rates[None] + np.eye(4, k=-1)
+        return jc.frequency_response(jc.LinearSystem(A, np.eye(4, 1), np.eye(1, 4, 3)), angles)
+
+    lags = 1 / (np.exp(1j * angles)[:, None] - rates)
+    found, slope = jax.jvp(response, (rates,), (np.ones(4),))
+    assert_allclose(found[:, 0, 0], lags.prod(axis=1), rtol=1e-7)
+    assert_allclose(slope[:, 0, 0], lags.prod(axis=1) * lags.sum(axis=1), rtol=1e-7)
+
+
 def test_a_state_in_other_units_is_still_controllable():
     assert jc.is_controllable(jc.LinearSystem(np.diag([0.5, 0.6]), [[1e4], [1e-4]]))

@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.integrate
+import scipy.linalg
 import scipy.signal
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -18,6 +19,13 @@ def test_zero_order_hold_matches_scipy(x64, input_unit):
     assert_allclose(system.A, expected[0], rtol=1e-12)
     assert_allclose(system.B, input_unit * expected[1], rtol=1e-12)
     assert system.dt == 0.3
+
+
+def test_sampling_keeps_the_digits_of_a_fast_mode_beside_a_slow_one():
+    A = np.array([[-40, 1], [0, -1e-3]])
+    found, expected = jc.LinearSystem.from_continuous(A, [[0], [1]], dt=1).A, scipy.linalg.expm(A)
+    assert_allclose(found, expected, rtol=1e-4)
+    assert_allclose(found[1, 1], expected[1, 1], rtol=2e-7)
 
 
 def test_zero_order_hold_differentiates_in_the_step():

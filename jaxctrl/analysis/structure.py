@@ -152,20 +152,24 @@ def _spans(system: LinearSystem, dual: bool) -> Bool[Array, ""]:
     data = jnp.hstack([A * units[None] / units[:, None], normalised(B / units[:, None])])
     jostles = np.random.default_rng(0).uniform(-eps, eps, (_TRIALS, *data.shape)).astype(A.dtype)
     As, Bs = jnp.split(data[None] + 2 * jostles * data[None], [n], axis=2)
+    As *= inverse_root(jnp.sum(As**2, axis=(1, 2), keepdims=True))
+
+    # Vectors are rows from here on, as a product is slow when its left factor is transposed.
+    def outside(basis: Square, vectors: Array) -> Array:
+        return vectors - product(vectors, basis.T, basis)
 
     def extend(A: Square, basis: Square, candidates: Array, k: Array, best: Array) -> tuple:
-        new = candidates[:, best] - basis @ (candidates[:, best] @ basis)
-        new *= inverse_root(new @ new)
-        basis = basis.at[:, k].set(new)
-        # The chosen column's place passes to its image, so there are never more than m.
-        candidates = candidates.at[:, best].set(A @ new * inverse_root(jnp.sum(A**2)))
-        return basis, candidates - basis @ (basis.T @ candidates)
+        new = outside(basis, candidates[best, None])
+        new *= inverse_root(jnp.sum(new**2))
+        basis = basis.at[k].set(new[0])
+        # The chosen vector's place passes to its image, so there are never more than m.
+        return basis, outside(basis, candidates.at[best].set(product(new, A.T)[0]))
 
     def grow(k: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         bases, candidates, real = carry
-        sizes = jnp.linalg.norm(candidates, axis=1)
+        sizes = jnp.linalg.norm(candidates, axis=2)
         best = jnp.argmax(sizes.min(axis=0))
         real &= (sizes[:, best].min() > eps) & (sizes[:, best].max() < 1.2 * sizes[:, best].min())
         return *jax.vmap(extend, (0, 0, 0, None, None))(As, bases, candidates, k, best), real
 
-    return jax.lax.fori_loop(0, n, grow, (jnp.zeros_like(As), Bs, jnp.bool_(True)))[2]
+    return jax.lax.fori_loop(0, n, grow, (jnp.zeros_like(As), Bs.mT, jnp.bool_(True)))[2]
