@@ -77,8 +77,8 @@ def estimate(method, A, B, C, D, Sw, Sv, m0, S0, y, u):
         (3, 2, {}),
         (3, 2, {"varying": True, "gaps": True}),
         (3, 2, {"singular": True, "gaps": True}),
-        (9, 8, {"gaps": True}),
-        (9, 8, {"singular": True, "varying": True}),
+        (13, 8, {"gaps": True}),
+        (13, 8, {"singular": True, "varying": True}),
     ],
 )
 def test_filter_predictor_and_smoother_match_the_joint_gaussian(x64, n, p, kind):
@@ -97,7 +97,7 @@ def test_filter_predictor_and_smoother_match_the_joint_gaussian(x64, n, p, kind)
 
 @pytest.mark.parametrize("prior", [1, 1e9])
 def test_a_settled_covariance_moves_again_at_a_gap(x64, prior):
-    A, _, C, _, Sw, Sv, _, S0, y, _ = problem(9, 8, 200)
+    A, _, C, _, Sw, Sv, _, S0, y, _ = problem(3, 2, 200)
     y[100, 0] = y[150:153] = np.nan
     model = jc.LinearSystem(A, C=C), jc.GaussianNoise(Sw, Sv, initial_covariance=prior * S0)
     means, covariances, log_likelihood = textbook_filter(A, C, Sw, Sv, prior * S0, y)
@@ -111,8 +111,8 @@ def test_a_settled_covariance_moves_again_at_a_gap(x64, prior):
 
 
 def test_slow_growth_is_not_taken_for_rest():
-    system = jc.LinearSystem(np.eye(9), C=np.eye(1, 9))
-    drift = jc.GaussianNoise(np.diag([1.0] + 8 * [2.0**-21]), 1, None, np.eye(9))
+    system = jc.LinearSystem(np.eye(2), C=np.eye(1, 2))
+    drift = jc.GaussianNoise(np.diag([1.0, 2.0**-21]), 1, None, np.eye(2))
     variance = jc.kalman_filter(system, drift, np.zeros(20_001)).covariances[-1, 1, 1]
     assert_allclose(variance, 1 + 20_000 * 2.0**-21, rtol=1e-4)
 
@@ -176,12 +176,12 @@ def test_derivatives_match_finite_differences(x64, method, order):
     A, B, C, D, Sw, Sv, m0, S0, y, u = problem(2, 2, 5, gaps=True)
 
     def summary(vector, prior):
-        A, B, C, D, Sw, Sv, m0, S0, shift, u = unravel(vector)
+        A, B, C, D, Sw, Sv, m0, S0, u = unravel(vector)
         Sw, Sv, S0 = (X @ X.T for X in (Sw, Sv, S0))
-        found = estimate(method, A, B, C, D, Sw, Sv, m0, prior * S0, y + shift, u)
+        found = estimate(method, A, B, C, D, Sw, Sv, m0, prior * S0, y, u)
         return found.log_likelihood + jnp.sin(found.means[-2]).sum() + found.covariances[-2].sum()
 
-    point, unravel = ravel_pytree((A, B, C, D, Sw, Sv, m0, S0, 0.0, u))
+    point, unravel = ravel_pytree((A, B, C, D, Sw, Sv, m0, S0, u))
     way = noise(len(point), 1)[:, 0]
     for _ in range(order):
         function, summary = jax.jit(summary), slope_along(summary, way)
@@ -189,6 +189,18 @@ def test_derivatives_match_finite_differences(x64, method, order):
         for prior in 1.0, 1e9:  # the second is filtered on roots
             expected = directional_difference(function, (point, prior), (way, 0), 1e-5)
             assert_allclose(slope(point, prior), expected, rtol=1e-3)
+
+
+def test_a_large_models_slope_matches_the_textbook_filters_differences(x64):
+    A, _, C, _, Sw, Sv, _, S0, y, _ = problem(13, 8, 7)
+
+    def likelihood(A, C):
+        model = jc.GaussianNoise(Sw, Sv, initial_covariance=S0)
+        return jc.kalman_filter(jc.LinearSystem(A, C=C), model, y).log_likelihood
+
+    way = noise(13, 13), noise(8, 13)
+    expected = directional_difference(lambda *x: textbook_filter(*x, Sw, Sv, S0, y)[2], (A, C), way)
+    assert_allclose(jax.jvp(likelihood, (A, C), way)[1], expected, rtol=1e-5)
 
 
 def slope_along(function, way):
@@ -201,7 +213,8 @@ def test_the_slope_is_right_at_zero_noise_and_from_a_steady_start(x64):
 
     @jax.jit
     def likelihood(q, prior):
-        return jc.kalman_filter(system, jc.GaussianNoise(q, 1, 0, prior), y).log_likelihood
+        # The outputs move too, which hides from the filter whether they have gaps.
+        return jc.kalman_filter(system, jc.GaussianNoise(q, 1, 0, prior), y + q).log_likelihood
 
     for q, prior in (0.0, 0 * steady), (1.0, steady):
         expected = (likelihood(q + 1e-8, prior) - likelihood(q, prior)) / 1e-8

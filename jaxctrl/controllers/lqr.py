@@ -64,7 +64,8 @@ def _planned(plan: Callable[..., Any], system: LinearSystem, cost: Cost, steps: 
     check_covers(steps, {"system": system.steps, "cost": cost.steps})
     check_design(system, cost)
     error = InputError(f"{NO_BEST_ACTION} Or the cost overflowed on a mode that no input reaches.")
-    return checked(*plan(system, cost, steps), error)
+    planned, has_minimum = plan(system, cost, steps)
+    return checked(planned, has_minimum, error)
 
 
 @compiled

@@ -5,6 +5,7 @@ leave it negative. A spread that carries a square root is updated through the ro
 half as many and cannot. Derivatives come from `linearised`, as a singular root has none.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -12,9 +13,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.numerics import inverse_root, symmetric, times
-from jaxctrl.base.tracing import precise
+from jaxctrl.base.tracing import differentiable, precise
 from jaxctrl.linalg.covariance import covariance_root, narrowed
 from jaxctrl.linalg.dense import Square, cholesky, cholesky_turn, diagonal, product
+
+# Up to this size a step holds no library call, so that a record's steps can be one CPU kernel.
+_SMALL_STATE = 12
+_product = differentiable(lambda f: functools.partial(f, most_terms=_SMALL_STATE), product)
 
 
 class Spread(NamedTuple):
@@ -65,15 +70,15 @@ def condition(prior: Spread, C: Float[Array, "p n"], noise: Spread) -> Correctio
     """Observe `C x + v`, where x has the spread `prior` and v the spread `noise`."""
     if prior.root is not None:
         return _condition_roots(prior, C, noise)
-    seen = product(prior.covariance, C.T)
-    _, W = cholesky(product(C, seen) + noise.covariance)
-    explained = product(seen, W.T)
-    remaining = prior.covariance - product(explained, explained.T)
+    seen = _product(prior.covariance, C.T)
+    _, W = cholesky(_product(C, seen) + noise.covariance)
+    explained = _product(seen, W.T)
+    remaining = prior.covariance - _product(explained, explained.T)
     variances = diagonal(prior.covariance)
     terms = times(C**2, variances) + diagonal(noise.covariance)
     shrinkage = jnp.where(variances == 0, 1, variances / jnp.maximum(diagonal(remaining), 0))
     cancellation = jnp.concatenate([terms * diagonal(W) ** 2, shrinkage]).max()
-    return Correction(product(explained, W), W, Spread(remaining), cancellation)
+    return Correction(_product(explained, W), W, Spread(remaining), cancellation)
 
 
 def _condition_roots(prior: Spread, C: Float[Array, "p n"], noise: Spread) -> Correction:
@@ -113,22 +118,24 @@ def linearised(known: Correction, prior: Spread, C: Array, noise: Spread) -> Cor
 def _(primals: tuple, tangents: tuple) -> tuple[Correction, Correction]:
     (_, prior, C, _), (_, (dP, _), dC, (dR, _)) = primals, tangents
     K, W, remaining, cancellation = known = linearised(*primals)
+    # In reverse, a large product that was spelled out becomes many padded copies.
+    multiply = product if len(dP) <= _SMALL_STATE else functools.partial(product, most_terms=0)
     # Joseph's form, whose gain is optimal and so has no first-order effect.
-    seen = product(C, dP)
-    kept = dP - product(K, seen)
-    leak = product(kept, C.T) - product(K, dR)
-    shift = product(remaining.covariance, dC.T)
-    d_remaining = symmetric(kept - product(leak + 2 * shift, K.T))
-    dK = product(leak + shift, W.T, W) - product(K, product(dC, K))
-    d_innovation = product(seen + 2 * product(dC, prior.covariance), C.T) + dR
-    dW = -product(cholesky_turn(W, d_innovation), W)
+    seen = multiply(C, dP)
+    kept = dP - multiply(K, seen)
+    leak = multiply(kept, C.T) - multiply(K, dR)
+    shift = multiply(remaining.covariance, dC.T)
+    d_remaining = symmetric(kept - multiply(leak + 2 * shift, K.T))
+    dK = multiply(leak + shift, W.T, W) - multiply(K, multiply(dC, K))
+    d_innovation = multiply(seen + 2 * multiply(dC, prior.covariance), C.T) + dR
+    dW = -multiply(cholesky_turn(W, d_innovation), W)
     return known, Correction(dK, dW, Spread(d_remaining), jnp.zeros_like(cancellation))
 
 
 def propagate(spread: Spread, A: Square, noise: Spread) -> Spread:
     """The spread of `A x + w`."""
     if spread.root is None or noise.root is None:
-        return Spread(symmetric(product(A, spread.covariance, A.T) + noise.covariance))
+        return Spread(symmetric(_product(A, spread.covariance, A.T) + noise.covariance))
     root = narrowed(jnp.hstack([A @ spread.root, noise.root]))
     return Spread(root @ root.T, root)
 

@@ -16,11 +16,11 @@ _FEW_TERMS, _SMALL_PRODUCT = 7, 2**13
 _UNROLLED_FACTOR, _SMALL_FACTOR = 4, 12
 
 
-def product(*factors: Float[Array, "_ _"]) -> Float[Array, "_ _"]:
-    """The matrix product, taken from the left."""
+def product(*factors: Float[Array, "_ _"], most_terms: int = _FEW_TERMS) -> Float[Array, "_ _"]:
+    """The matrix product, taken from the left. Sums of up to `most_terms` are spelled out."""
     left, *rest = factors
     for right in rest:
-        if _is_tiny(left, right):
+        if _is_tiny(left, right, most_terms):
             first, *terms = (left[:, k, None] * right[None, k] for k in range(len(right)))
             left = sum(terms, first)
         else:
@@ -37,8 +37,8 @@ def sum_of_products(*pairs: tuple[Array, Array]) -> Float[Array, "_ _"]:
     return jnp.hstack(lefts) @ jnp.vstack(rights)
 
 
-def _is_tiny(left: Array, right: Array) -> bool:
-    return 0 < len(right) <= _FEW_TERMS and left.size * right.shape[1] <= _SMALL_PRODUCT
+def _is_tiny(left: Array, right: Array, most_terms: int = _FEW_TERMS) -> bool:
+    return 0 < len(right) <= most_terms and left.size * right.shape[1] <= _SMALL_PRODUCT
 
 
 def diagonal(matrix: Square) -> Float[Array, " n"]:

@@ -9,8 +9,10 @@ from jaxtyping import Array, Bool, Complex, Float
 from jaxctrl.base.tracing import precise, when
 from jaxctrl.linalg.dense import Square, inverse, product, substitute, unpooled
 
-Inputs, Outputs = Float[Array, "n m"], Float[Array, "p n"]
-Points, Responses = Complex[Array, " k"], Complex[Array, "k p m"]
+Inputs = Float[Array, "n m"]
+Outputs = Float[Array, "p n"]
+Points = Complex[Array, " k"]
+Responses = Complex[Array, "k p m"]
 
 # Finding the modes costs about as much as this many solves.
 _FEW_POINTS = 24
