@@ -46,6 +46,18 @@ def test_the_highest_peak_is_found_though_it_is_narrow_and_others_ring_longer(x6
     assert_allclose(jc.hinf_norm(system), 20**2 / 2e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("delayed", [False, True])
+def test_a_high_gain_at_the_ends_of_the_band_hides_no_higher_peak(x64, delayed):
+    for seed in range(300):
+        (A, B), C = random_plant(3 if delayed else 6, 1, seed, 0.9), noise(1, 6, seed + 1)
+        if delayed:  # a function of z^2, whose ends are equally high
+            A, B = np.eye(6, k=3) + np.kron(np.eye(2, k=-1), A), np.vstack([0 * B, B])
+            C[:, 3:] = 0
+        turns = np.exp(1j * np.linspace(0, np.pi, 200))[:, None, None]
+        sampled = np.abs(C @ np.linalg.solve(turns * np.eye(6) - A, B[None] + 0j)).max()
+        assert jc.hinf_norm(jc.LinearSystem(A, B, C)) >= (1 - 1e-7) * sampled
+
+
 @pytest.mark.parametrize(("norm", "order"), [(jc.h2_norm, 1), (jc.hinf_norm, 2)])
 def test_norms_differentiate(x64, norm, order):
     function = jax.jit(lambda *given: norm(jc.LinearSystem(*given)))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Complex, Float
 from jaxctrl.base.checks import read_array
 from jaxctrl.base.errors import InputError, is_violated, nan_unless
 from jaxctrl.base.numerics import ratio
-from jaxctrl.base.tracing import compiled, precise, settled
+from jaxctrl.base.tracing import choose, compiled, precise, settled
 from jaxctrl.core.cost import Scalar
 from jaxctrl.linalg.accuracy import Error, accurate
 from jaxctrl.linalg.balance import balanced_units
@@ -25,6 +25,7 @@ from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 Matrices = tuple[Array, Array, Array, Array]
 
 _MOST_LEVELS, _MOST_PARABOLAS, _RINGING = 30, 12, 4
+_BROAD = 0.05  # the width, in radians, that a peak is given when no pole suggests one
 _TOLERANCE = 0.02  # for a bound on a peak's error that lets every rounding add up
 
 
@@ -143,7 +144,8 @@ def _(primals: tuple[Matrices, _Point], tangents: tuple[Matrices, _Point]) -> tu
 def _summit(matrices: Matrices, poles: Complex[Array, " n"]) -> _Point:
     """Climb a peak, find where the gain crosses its height, and look between there for higher."""
     dtype = matrices[0].dtype
-    ends, margin = jnp.array([0, jnp.pi], dtype), jnp.finfo(dtype).eps ** 0.75
+    ends, eps = jnp.array([0, jnp.pi], dtype), jnp.finfo(dtype).eps
+    at_ends, margin = jax.lax.map(lambda angle: _gain(matrices, angle), ends), eps**0.75
 
     def best_of(angles: Array, widths: Array, count: Any, best: _Point) -> _Point:
         def consider(k: Array, best: _Point) -> _Point:
@@ -154,8 +156,8 @@ def _summit(matrices: Matrices, poles: Complex[Array, " n"]) -> _Point:
 
     def search(carry: tuple[Any, Scalar, _Point]) -> tuple[Any, Scalar, _Point]:
         best = _climb(matrices, carry[2], margin)
-        level = best.gain * (1 + margin)
-        crossings = jnp.sort(jnp.append(_crossings(matrices, level), ends))
+        level = jnp.maximum(best.gain * (1 + margin), at_ends.min() * (1 + eps**0.5))
+        crossings = jnp.sort(jnp.append(_crossings(matrices, level, at_ends), ends))
         between, widths = (crossings[1:] + crossings[:-1]) / 2, jnp.diff(crossings) / 4
         return carry[0] + 1, level, best_of(between, widths, jnp.isfinite(between).sum(), best)
 
@@ -164,9 +166,10 @@ def _summit(matrices: Matrices, poles: Complex[Array, " n"]) -> _Point:
 
     # Start from the poles that ring longest, the ends, and two angles where a zero is unlikely.
     ringing = poles[jnp.argsort(jnp.where(poles.imag < 0, 0, -jnp.abs(poles)))[:_RINGING]]
-    angles = jnp.concatenate([jnp.abs(jnp.angle(ringing)), ends, jnp.array([0.07, 1.9], dtype)])
-    widths = jnp.pad((1 - jnp.abs(ringing)) / 2, (0, 4), constant_values=0.05)
-    first = best_of(angles, widths, len(angles), _Point(ends[0], ends[0], ends[0]))
+    angles = jnp.concatenate([jnp.abs(jnp.angle(ringing)), jnp.array([0.07, 1.9], dtype)])
+    widths = jnp.pad((1 - jnp.abs(ringing)) / 2, (0, 2), constant_values=_BROAD)
+    higher_end = _Point(at_ends.max(), ends[jnp.argmax(at_ends)], widths[-1])
+    first = best_of(angles, widths, len(angles), higher_end)
     return jax.lax.while_loop(unfinished, search, (0, ends[0], first))[2]
 
 
@@ -194,17 +197,22 @@ def _climb(matrices: Matrices, start: _Point, margin: Any) -> _Point:
     return _Point(gains.max(), angles[jnp.argmax(gains)], start.width)
 
 
-def _crossings(matrices: Matrices, level: Scalar) -> Float[Array, " 2*n"]:
+def _crossings(matrices: Matrices, level: Scalar, at_ends: Array) -> Float[Array, " 2*n"]:
     """The angles at which a singular value may equal `level`, padded with infinity."""
     A, B, C, D = matrices
     # The bilinear map takes the unit circle to the imaginary axis, where a Hamiltonian has them.
-    mapped = inverse(A + 2 * jnp.eye(len(A), dtype=A.dtype))
+    # It is singular if the gain at z = -1 is the level, so z changes sign if that end is higher.
+    mirrored, plus = at_ends[1] > at_ends[0], A + 2 * jnp.eye(len(A), dtype=A.dtype)
+    A, plus, C = choose(mirrored, (-plus, -A, -C), (A, plus, C))
+    mapped = inverse(plus)
     A, D = product(mapped, A), (D - product(C, mapped, B)) / level
     B, C = (2 / level) ** 0.5 * product(mapped, B), (2 / level) ** 0.5 * product(C, mapped)
     slack = jnp.eye(B.shape[1], dtype=A.dtype) - product(D.T, D)
     gain = solve(slack, jnp.hstack([product(D.T, C), B.T]))
     free = jnp.block([[A, 0 * A], [-product(C.T, C), -A.T]])
     values = eigenvalues(free + product(jnp.vstack([B, -product(C.T, D)]), gain))
-    # A false crossing costs only time, so the test is generous.
-    near = jnp.abs(values.real) <= jnp.finfo(A.dtype).eps ** 0.25 * values.imag
-    return jnp.where(near, 2 * jnp.arctan(values.imag), jnp.inf)
+    # A false crossing costs only time, so the test is generous, and more so with both ends high.
+    eps, room = jnp.finfo(A.dtype).eps, 1 - at_ends.min() / level
+    near = jnp.abs(values.real) <= (eps**0.25 + eps**0.5 / room) * values.imag
+    angles = 2 * jnp.arctan(values.imag)
+    return jnp.where(near, jnp.where(mirrored, jnp.pi - angles, angles), jnp.inf)
