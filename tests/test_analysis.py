@@ -46,6 +46,18 @@ def test_the_highest_peak_is_found_though_it_is_narrow_and_others_ring_longer(x6
     assert_allclose(jc.hinf_norm(system), 20**2 / 2e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("delayed", [False, True])
+def test_a_high_gain_at_the_ends_of_the_band_hides_no_higher_peak(x64, delayed):
+    for seed in range(300):
+        (A, B), C = random_plant(3 if delayed else 6, 1, seed, 0.9), noise(1, 6, seed + 1)
+        if delayed:  # a function of z^2, whose ends are equally high
+            A, B = np.eye(6, k=3) + np.kron(np.eye(2, k=-1), A), np.vstack([0 * B, B])
+            C[:, 3:] = 0
+        turns = np.exp(1j * np.linspace(0, np.pi, 200))[:, None, None]
+        sampled = np.abs(C @ np.linalg.solve(turns * np.eye(6) - A, B[None] + 0j)).max()
+        assert jc.hinf_norm(jc.LinearSystem(A, B, C)) >= (1 - 1e-7) * sampled
+
+
 @pytest.mark.parametrize(("norm", "order"), [(jc.h2_norm, 1), (jc.hinf_norm, 2)])
 def test_norms_differentiate(x64, norm, order):
     function = jax.jit(lambda *given: norm(jc.LinearSystem(*given)))
@@ -107,6 +119,28 @@ def test_a_filter_with_crowded_poles_has_its_norms_or_the_basis_is_blamed(x64):
     assert_allclose([jc.hinf_norm(system), jc.hinf_norm(companion)], 1, rtol=1e-6)
     with pytest.raises(jc.JaxctrlError, match="companion form"):
         jc.h2_norm(companion)
+
+
+def test_a_peak_that_rounding_would_spoil_is_refused_but_a_vanishing_one_is_not():
+    with pytest.raises(jc.JaxctrlError, match="companion form"):
+        jc.hinf_norm(jc.LinearSystem(*scipy.signal.tf2ss(*scipy.signal.butter(6, 0.05))))
+    (A, B), C = random_plant(3, 1, radius=0.9), noise(1, 3)
+    difference = scipy.linalg.block_diag(A, A), np.vstack([B, B]), np.hstack([C, -C])
+    assert jc.hinf_norm(jc.LinearSystem(*difference)) < 1e-5 * swept_peak(A, B, C, 0)
+
+
+@pytest.mark.parametrize("spread", [0, 1e-4, 0.1])
+def test_lags_in_series_need_no_basis_of_modes(x64, spread):
+    rates, angles = 0.5 + spread * np.arange(4), np.linspace(0, 3, 30)
+
+    def response(rates):
+        A = np.eye(4) * rates[None] + np.eye(4, k=-1)
+        return jc.frequency_response(jc.LinearSystem(A, np.eye(4, 1), np.eye(1, 4, 3)), angles)
+
+    lags = 1 / (np.exp(1j * angles)[:, None] - rates)
+    found, slope = jax.jvp(response, (rates,), (np.ones(4),))
+    assert_allclose(found[:, 0, 0], lags.prod(axis=1), rtol=1e-7)
+    assert_allclose(slope[:, 0, 0], lags.prod(axis=1) * lags.sum(axis=1), rtol=1e-7)
 
 
 def test_a_state_in_other_units_is_still_controllable():

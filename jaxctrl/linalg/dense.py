@@ -16,11 +16,11 @@ _FEW_TERMS, _SMALL_PRODUCT = 7, 2**13
 _UNROLLED_FACTOR, _SMALL_FACTOR = 4, 12
 
 
-def product(*factors: Float[Array, "_ _"]) -> Float[Array, "_ _"]:
-    """The matrix product, taken from the left."""
+def product(*factors: Float[Array, "_ _"], most_terms: int = _FEW_TERMS) -> Float[Array, "_ _"]:
+    """The matrix product, taken from the left. Sums of up to `most_terms` are spelled out."""
     left, *rest = factors
     for right in rest:
-        if _is_tiny(left, right):
+        if _is_tiny(left, right, most_terms):
             first, *terms = (left[:, k, None] * right[None, k] for k in range(len(right)))
             left = sum(terms, first)
         else:
@@ -37,8 +37,8 @@ def sum_of_products(*pairs: tuple[Array, Array]) -> Float[Array, "_ _"]:
     return jnp.hstack(lefts) @ jnp.vstack(rights)
 
 
-def _is_tiny(left: Array, right: Array) -> bool:
-    return 0 < len(right) <= _FEW_TERMS and left.size * right.shape[1] <= _SMALL_PRODUCT
+def _is_tiny(left: Array, right: Array, most_terms: int = _FEW_TERMS) -> bool:
+    return 0 < len(right) <= most_terms and left.size * right.shape[1] <= _SMALL_PRODUCT
 
 
 def diagonal(matrix: Square) -> Float[Array, " n"]:
@@ -133,20 +133,6 @@ def cholesky_turn(W: Square, change: Square) -> Square:
     """`L^-1 dL` when `L L'` moves by `change`, where W is `L^-1`."""
     whitened = product(W, change + change.T, W.T) / 4
     return jnp.tril(whitened) + jnp.tril(whitened, -1)
-
-
-def solve_definite(matrix: Square, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
-    """`matrix^-1 rhs` by Cholesky's method, for a matrix too large to be worth inverting."""
-    fixed = jax.lax.stop_gradient(matrix)
-    return jax.lax.custom_linear_solve(
-        precise(lambda x: matrix @ x), rhs, lambda _, b: _lapack_solve((fixed, b)), symmetric=True
-    )
-
-
-@unpooled
-def _lapack_solve(problem: tuple[Square, Array]) -> Float[Array, "n k"]:
-    L = jax.lax.linalg.cholesky(problem[0], symmetrize_input=False)
-    return jax.scipy.linalg.cho_solve((L, True), problem[1])
 
 
 def _thin_svd(matrix: Float[Array, "r c"]) -> tuple[Array, Array, Array]:
