@@ -226,6 +226,7 @@ def run_of(w=W, controller=GAIN):
         (lambda: plan(X0, limits=(np.inf, np.inf)), "limits"),
         (lambda: jc.Saturated(SYSTEM, [0, 0], 1), "low"),
         (lambda: jc.MPC(SYSTEM, COST, lookahead=0), "lookahead"),
+        (lambda: jc.MPC(jc.LinearSystem(A, B, C=A), COST, lookahead=2), "system has outputs"),
         (lambda: jc.linearize(CUBIC, EMPTY, EMPTY), "rows in u"),
         (lambda: jc.OpenLoop([[1], [2, 3]]), "actions"),
         (lambda: jc.ModuleController(K), "module"),

@@ -167,6 +167,21 @@ def test_lqg_holds_a_pendulum_aslant_from_its_height_alone():
     assert_allclose(run.states[-1], [1, 0], atol=1e-3)
 
 
+def test_a_design_on_an_identified_model_reaches_a_set_point_in_the_records_units():
+    """The plant is `y' - 50 = 0.8 (y - 50) + 0.4 (u - 20)`, and the model's state is twice that."""
+    system, assumed = jc.LinearSystem(0.8, 0.8, C=0.5), jc.GaussianNoise(1, 0.1)
+    offsets = np.array([20.0]), np.array([50.0])
+    model = jc.IdentifiedModel(system, assumed, *offsets, jnp.zeros((1, 1)), jnp.ones(1), None, None)
+    plant, w = jc.LinearSystem(0.8, 0.4, C=1), np.full(60, 2)
+    for reference, y, u in (None, 50, 20), (56, 56, 23):
+        cost = jc.OutputCost(jc.QuadraticCost(1, 1e-5, reference=reference))
+        run = jc.rollout(plant, jc.around(model, jc.lqg, cost), free, w, x0=45)
+        assert_allclose([run.observations[-1], run.actions[-1]], [[y], [u]], rtol=1e-4)
+    for wrong, x, message in (cost.cost, None, "OutputCost"), (cost, 56, "reference"):
+        with pytest.raises(jc.InputError, match=message):
+            jc.around(model, jc.lqg, wrong, x)
+
+
 def test_a_point_where_the_plant_cannot_rest_is_refused():
     plant, hold = (
         jc.Saturated(pendulum(), -2, 2),

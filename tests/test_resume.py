@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -72,6 +73,21 @@ def test_a_different_sweep_is_refused_and_the_folder_is_left_alone(tmp_path, cha
     with pytest.raises(jc.InputError, match=message):
         sweep(tmp_path, **change)
     assert contents(tmp_path) == before
+
+
+def test_results_of_a_python_callback_are_reused_only_with_a_warning(tmp_path):
+    def printing(x):
+        jax.debug.callback(lambda _: None, x)
+        return scaled(np.ones(2))(x)
+
+    def calling(x):
+        return scaled(np.ones(2))(jax.pure_callback(np.sin, x, x, vmap_method="expand_dims"))
+
+    for fn, folder in (printing, "quiet"), (printing, "quiet"), (calling, "opaque"):
+        with warnings.catch_warnings(action="error"):
+            first = sweep(tmp_path / folder, fn)
+    with pytest.warns(UserWarning, match="Python callback"):
+        assert sweep(tmp_path / "opaque", calling).identical(first)
 
 
 def test_damaged_and_stray_files_do_not_reach_the_results(tmp_path):

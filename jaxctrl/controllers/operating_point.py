@@ -1,5 +1,6 @@
 """Linear designs about an equilibrium of any plant."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxctrl.controllers.quadratic import is_quadratic
 from jaxctrl.core.controller import Controller, Feedback, check_controller
 from jaxctrl.core.cost import AdversarialCost, Cost, CostView, Scalar, as_any_cost
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
+from jaxctrl.identification.model import IdentifiedModel
 from jaxctrl.models.equilibrium import equilibrium
 from jaxctrl.models.linearization import linearize
 
@@ -45,6 +47,10 @@ class Shifted(Controller):
     @property
     def is_linear(self) -> bool:
         return self.controller.is_linear
+
+    @property
+    def branches(self) -> bool:
+        return self.controller.branches
 
     @property
     def trainable(self) -> PyTree:
@@ -95,7 +101,7 @@ class _ShiftedCost(CostView):
 
 
 def around(
-    system: System,
+    system: System | IdentifiedModel,
     design: Callable[..., Controller],
     cost: Any,
     x: Any = None,
@@ -104,10 +110,13 @@ def around(
 ) -> Shifted:
     """A linear design that holds an equilibrium, as a controller of the plant itself.
 
-        controller = around(plant, GPC, cost, x=[0.5, 0])
+    >>> leaky, cost = jc.LinearSystem(0.5, 1), jc.QuadraticCost(1, 1)
+    >>> jc.around(leaky, jc.lqr, cost, x=4).action.tolist()
+    [2.0]
 
     Args:
-        system: any plant. One that varies in time is taken at its first step.
+        system: any plant. One that varies in time is taken at its first step. For the result of
+            `identify`, the point is its offsets, and a design that takes `noise` gets the model's.
         design: `lqr`, `lqg`, `hinf`, `GPC` or the like. It is called as
             `design(model, cost, **options)`, with the plant's linearisation and the cost, both in
             deviations from the point.
@@ -121,8 +130,29 @@ def around(
     """
     if not callable(design):
         raise InputError(f"design must be a function such as jaxctrl.lqr, but is {design!r}.")
-    x, u, y = equilibrium(system, x, u)
-    return Shifted(design(linearize(system, x, u), _in_deviations(cost, x, u, y), **options), y, u)
+    if isinstance(system, IdentifiedModel):
+        _check_on_outputs(cost, x, u)
+        model, u = system.system, as_array(system.input_offset, "input_offset")
+        x = y = as_array(system.output_offset, "output_offset")
+        if "noise" in inspect.signature(design).parameters and options.get("L") is None:
+            options.setdefault("noise", system.noise)
+    else:
+        x, u, y = equilibrium(system, x, u)
+        model = linearize(system, x, u)
+    return Shifted(design(model, _in_deviations(cost, x, u, y), **options), y, u)
+
+
+def _check_on_outputs(cost: Any, x: Any, u: Any) -> None:
+    """An identified model's state has a basis of its own, in which no user can speak."""
+    if x is not None or u is not None:
+        raise InputError(
+            "An identified model is taken at its offsets, so leave out x and u. For a set point, "
+            "give the cost a reference."
+        )
+    if cost is not None and not getattr(cost, "on_outputs", False):
+        raise InputError(
+            "An identified model's state is not the plant's, so cost must be an OutputCost."
+        )
 
 
 def _in_deviations(cost: Any, x: State, u: Action, y: Observation) -> Cost | None:

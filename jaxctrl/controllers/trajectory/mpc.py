@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxctrl.base.checks import as_count
-from jaxctrl.base.errors import nan_unless
+from jaxctrl.base.errors import InputError, nan_unless
 from jaxctrl.base.schedules import shortest
 from jaxctrl.base.tracing import constant, float_dtype
 from jaxctrl.controllers.trajectory.ilqr import MOST_ITERATIONS, read_problem
@@ -35,7 +35,7 @@ class MPC(Controller):
     """Plans ahead with `ilqr` at every step, starting from its last plan, and plays one action.
 
     Args:
-        system: the controller's model. The plant's state must be seen.
+        system: the controller's model, whose state is seen.
         cost: a smooth cost. Its terminal part is charged at the end of each plan.
         lookahead: how many steps a plan covers. What varies in time holds its last value.
         limits: a pair (low, high) that bounds the actions, as do those of a `Saturated` model.
@@ -60,6 +60,12 @@ class MPC(Controller):
         iterations: int | None = None,
     ):
         self.system, self.cost, self.limits = read_problem(system, cost, limits)
+        # A driver cannot tell an output from a state, so this is the only place to notice.
+        if self.system.observes != "state":
+            raise InputError(
+                "MPC needs the state, but system has outputs. If you measure or estimate the state, "
+                "leave C or output= out of system. To act on outputs, use lqg or GRC."
+            )
         self.lookahead = as_count(lookahead, "lookahead", least=1)
         self.iterations = None if iterations is None else as_count(iterations, "iterations", 1)
 

@@ -22,6 +22,7 @@ class Program:
         outputs: the shape and dtype of each named result.
         digest: the same in every process that traces the same computation.
         largest_array: the bytes in the largest array that a run computes.
+        is_opaque: whether it takes values from a Python callback, which the digest leaves out.
     """
 
     def __init__(self, jaxpr: ClosedJaxpr, names: list[str]):
@@ -33,6 +34,7 @@ class Program:
         # That setting changes every random draw, yet leaves no mark on a trace.
         self.digest = digest((names, summary.digest, jax.threefry_partitionable.value))
         self.largest_array = summary.largest_array
+        self.is_opaque = any(returns for _, returns in summary.callbacks)
         self._identity = self.digest, summary.callbacks
 
     def __eq__(self, other: object) -> bool:
@@ -45,7 +47,8 @@ class Program:
 class _Summary(NamedTuple):
     digest: str
     largest_array: int
-    callbacks: tuple[Hashable, ...]  # Python functions, which no trace can see into
+    # Python functions, which no trace can see into, and whether each returns anything.
+    callbacks: tuple[tuple[Hashable, bool], ...]
 
 
 # The trace of a compiled function, such as a rollout, is the same object at every call.
@@ -105,7 +108,7 @@ def _summarise(closed: Any) -> _Summary:
         given, made = [*map(use, equation.invars)], [*map(define, equation.outvars)]
         lines.append((equation.primitive.name, settings, given, made))
         sizes += [_bytes(variable.aval) for variable in equation.outvars]
-        callbacks += [settings["callback"]] if "callback" in settings else []
+        callbacks += [(settings["callback"], bool(made))] if "callback" in settings else []
         for inner in jax.tree.leaves(settings):
             if isinstance(inner, Jaxpr | ClosedJaxpr):
                 sizes.append(_summarise(inner).largest_array)

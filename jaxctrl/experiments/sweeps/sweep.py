@@ -114,6 +114,12 @@ def _resume(blocks: list[Block], results: Results, store: Folder | None) -> list
     for chunk, outputs in store.finished(blocks) if store else ():
         results.put(blocks[chunk.block], chunk.runs, outputs)
         known[chunk.block].append(chunk.runs)
+    if any(done and block.program.is_opaque for block, done in zip(blocks, known, strict=True)):
+        warnings.warn(
+            "fn takes values from a Python callback, whose changes a folder cannot notice. If it "
+            "has changed since these results were stored, delete the folder and run again.",
+            stacklevel=3,
+        )
     return [_gaps(done, block.size) for block, done in zip(blocks, known, strict=True)]
 
 
