@@ -27,6 +27,19 @@ def test_white_noise_has_the_stated_spread():
     assert_allclose([uniform.min(), uniform.max(), uniform.std()], [-2, 2, 2 / 3**0.5], rtol=0.02)
 
 
+@pytest.mark.parametrize("double", [False, True])
+def test_a_steps_draws_are_those_of_jax(double):
+    with jax.enable_x64(double):
+        key, t, zero = jax.random.key(5), jnp.int32(77), jnp.zeros(1000)
+        folded = jax.random.fold_in(key, t)
+        for source, expected in [
+            (d.Gaussian(), jax.random.normal(folded, zero.shape)),
+            (d.Uniform(), jax.random.uniform(folded, zero.shape, minval=-1)),
+        ]:
+            found = source.step(key, zero, zero, zero, t)[0]
+            assert_allclose(found, expected, rtol=20 * jnp.finfo(zero.dtype).eps)
+
+
 def test_the_terms_of_a_sum_are_independent():
     assert_allclose(draw(d.Gaussian() + d.Gaussian(), 20_000).var(), 2, rtol=0.03)
 

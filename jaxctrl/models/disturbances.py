@@ -1,6 +1,5 @@
 """Ready-made disturbances. A parameter is one number for all channels, or one for each."""
 
-import abc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from jaxctrl.core.disturbance import (
 )
 from jaxctrl.core.system import Action, State, Time
 from jaxctrl.linalg.lyapunov import is_stable
+from jaxctrl.models import draws
 
 Parameter = Float[Array, "*size"]
 _SHAPES = (), ("channels",)
@@ -30,14 +30,8 @@ _SHAPES = (), ("channels",)
 class _White(Disturbance):
     """Independent draws. Step t's depends on the key and t alone."""
 
-    @abc.abstractmethod
-    def _draw(self, key: PRNGKeyArray, zero: Signal) -> Signal: ...
-
     def init(self, key: PRNGKeyArray | None, zero: Signal) -> PRNGKeyArray:
         return required_key(key, type(self).__name__)
-
-    def step(self, state: Any, zero: Signal, x: State, u: Action, t: Time) -> tuple[Signal, PyTree]:
-        return self._draw(jax.random.fold_in(state, t), zero), state
 
 
 class Gaussian(_White):
@@ -48,8 +42,8 @@ class Gaussian(_White):
     def __init__(self, std: Any = 1.0):
         self.std = as_positive(std, "std", *_SHAPES, or_zero=True)
 
-    def _draw(self, key: PRNGKeyArray, zero: Signal) -> Signal:
-        return per_channel(self.std, "std", zero) * jax.random.normal(key, zero.shape, zero.dtype)
+    def step(self, state: Any, zero: Signal, x: State, u: Action, t: Time) -> tuple[Signal, PyTree]:
+        return per_channel(self.std, "std", zero) * draws.normal(state, t, zero), state
 
 
 class Uniform(_White):
@@ -60,9 +54,8 @@ class Uniform(_White):
     def __init__(self, bound: Any = 1.0):
         self.bound = as_positive(bound, "bound", *_SHAPES, or_zero=True)
 
-    def _draw(self, key: PRNGKeyArray, zero: Signal) -> Signal:
-        unit = jax.random.uniform(key, zero.shape, zero.dtype, -1, 1)
-        return per_channel(self.bound, "bound", zero) * unit
+    def step(self, state: Any, zero: Signal, x: State, u: Action, t: Time) -> tuple[Signal, PyTree]:
+        return per_channel(self.bound, "bound", zero) * draws.uniform(state, t, zero), state
 
 
 class Constant(Disturbance):
