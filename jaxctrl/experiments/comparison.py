@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -11,19 +10,18 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Int
 
 from jaxctrl.analysis.hindsight import best_disturbance_action
-from jaxctrl.analysis.regret import regret, sensor_errors
 from jaxctrl.base.checks import as_array, as_count, check_covers
-from jaxctrl.base.errors import InputError, nan_unless
+from jaxctrl.base.errors import InputError
 from jaxctrl.base.schedules import shortest
-from jaxctrl.base.tracing import compiled, when
+from jaxctrl.base.tracing import compiled
 from jaxctrl.core.controller import Controller
-from jaxctrl.core.disturbance import Disturbance, Signal, as_disturbance
+from jaxctrl.core.disturbance import Disturbance, as_disturbance
 from jaxctrl.core.loop import check_fit
-from jaxctrl.core.rollout import Run, rollout
-from jaxctrl.core.system import Action, Observation, State, System, Time
+from jaxctrl.core.system import System
+from jaxctrl.experiments.contest import OneOf, excess, paid_in_hindsight, play_all
 from jaxctrl.experiments.intervals import mean_and_margin
 from jaxctrl.experiments.sweeps.sweep import sweep
 from jaxctrl.models.linear_system import LinearSystem
@@ -33,9 +31,6 @@ if TYPE_CHECKING:
     import xarray
 
 Comparator = str | Controller | Callable[..., Controller]
-
-_ROUNDINGS = 16  # sensor errors that differ by no more are the same
-_RECORD = "states", "actions", "costs", "disturbances", "cost_parameters"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -123,73 +118,20 @@ def compare(
     players = (*controllers.values(), *[against] * isinstance(against, Controller))
 
     def contest(disturbance: Int[Array, ""], seed: Int[Array, ""]) -> dict[str, Array]:
-        w, key = _OneOf(tuple(sources.values()), jnp.asarray(disturbance)), jax.random.key(seed)
-        runs, paid = _play(system, players, cost, w, steps, key, x0)
+        w, key = OneOf(tuple(sources.values()), jnp.asarray(disturbance)), jax.random.key(seed)
+        runs, paid = play_all(system, players, cost, w, steps, key, x0)
         if isinstance(against, str | Controller):
-            regrets = _excess(
+            regrets = excess(
                 paid, runs.ok, names.index(against) if isinstance(against, str) else -1
             )
         else:
-            regrets = jnp.cumsum(paid, axis=1) - _hindsight(system, runs, cost, against)
+            regrets = jnp.cumsum(paid, axis=1) - paid_in_hindsight(system, runs, cost, against)
         return {"total_cost": runs.total_cost[: len(names)], "regret": regrets[: len(names)]}
 
     grid = {"disturbance": {name: index for index, name in enumerate(sources)}, "seed": seeds}
     return Comparison(
         _labelled(sweep(contest, grid, folder=folder, progress=progress), names), label
     )
-
-
-@compiled
-def _play(
-    system: System,
-    controllers: tuple[Controller, ...],
-    cost: Any,
-    w: "_OneOf",
-    steps: int,
-    key: PRNGKeyArray,
-    x0: State | None,
-) -> tuple[Run, Float[Array, "runs T"]]:
-    """Each controller's run, stacked, and what it paid at each step."""
-    # A comparator must meet the same sensor noise, even where it is the state that is sensed.
-    record = _RECORD + ("observations",) * (w.has_sensor_noise or system.observes != "state")
-
-    def play(controller: Controller) -> Run:
-        run = rollout(system, controller, cost, w, steps=steps, key=key, x0=x0, record=record)
-        # Without that state, the runs of all controllers have one structure.
-        return dataclasses.replace(run, final=dataclasses.replace(run.final, controller_state=None))
-
-    runs = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(play, controllers))
-    return runs, runs.costs.at[:, -1].add(runs.terminal_cost)
-
-
-@compiled
-def _excess(paid: Float[Array, "runs T"], ok: Array, baseline: int) -> Float[Array, "runs T"]:
-    return nan_unless(ok[baseline], jnp.cumsum(paid - paid[baseline][None], axis=1))
-
-
-def _hindsight(system: Any, runs: Run, cost: Any, find: Any) -> Float[Array, "runs T"]:
-    """What the best controller in hindsight on each run had paid, after each step.
-
-    The search is slow, so it is repeated only where an adversary treated two runs differently.
-    The calmest run goes first, as one that grew has lost its sensor errors to rounding.
-    """
-    order = jnp.argsort(jnp.abs(runs.states).max(axis=(1, 2)))
-    runs = jax.tree.map(lambda leaf: leaf[order], runs)
-
-    def step(last: Array, now: tuple[Run, Array]) -> tuple[Array, Array]:
-        run, is_new = now
-        free = dataclasses.replace(run, costs=jnp.zeros_like(last), terminal_cost=0.0)
-        paid = when(is_new, lambda: -regret(system, free, cost, find), last)
-        return paid, paid
-
-    met = jax.tree.leaves((runs.disturbances, runs.cost_parameters))
-    differs = [(x[1:] != x[:-1]).any(axis=tuple(range(1, x.ndim))) for x in met]
-    if (seen := runs.observations) is not None:
-        errors = jax.vmap(functools.partial(sensor_errors, system))(runs)
-        rounding = _ROUNDINGS * jnp.finfo(seen.dtype).eps * jnp.abs(seen).max(axis=1, keepdims=True)
-        differs.append((abs(errors[1:] - errors[:-1]) > rounding[1:] + rounding[:-1]).any((1, 2)))
-    is_new = jnp.insert(jnp.stack(differs).any(axis=0), 0, True)
-    return jax.lax.scan(step, jnp.zeros_like(runs.costs[0]), (runs, is_new))[1][jnp.argsort(order)]
 
 
 def _labelled(swept: "xarray.Dataset", controllers: list[str]) -> "xarray.Dataset":
@@ -273,27 +215,3 @@ def _read_comparator(against: Any, system: System, cost: Any, names: list[str]) 
             f"but is {against!r}."
         )
     return against, against
-
-
-class _OneOf(Disturbance):
-    """The option at a traced index, so that one compiled program serves every disturbance."""
-
-    options: tuple[Disturbance, ...]
-    index: Int[Array, ""]
-
-    def _chosen(self, call: Callable[[Disturbance, Any], Array], states: list[PyTree]) -> Array:
-        return jnp.stack(list(map(call, self.options, states)))[self.index]
-
-    def init(self, key: PRNGKeyArray | None, zero: Signal) -> list[PyTree]:
-        return [option.init(key, zero) for option in self.options]
-
-    def step(self, state: Any, zero: Signal, x: State, u: Action, t: Time) -> tuple[Signal, PyTree]:
-        pairs = zip(self.options, state, strict=True)
-        steps = [option.step(own, zero, x, u, t) for option, own in pairs]
-        return self._chosen(lambda _, step: step[0], steps), [own for _, own in steps]
-
-    def initial_state(self, state: Any, zero: State) -> State:
-        return self._chosen(lambda option, own: option.initial_state(own, zero), state)
-
-    def corrupt(self, state: Any, observation: Observation, t: Time) -> Observation:
-        return self._chosen(lambda option, own: option.corrupt(own, observation, t), state)

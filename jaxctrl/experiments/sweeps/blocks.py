@@ -182,9 +182,14 @@ def _read_results(returned: Any) -> dict[str, jax.Array]:
     ok = results.pop("ok", jnp.bool_(True))
     if ok.shape or ok.dtype != bool:
         raise InputError('The result "ok" marks the runs that succeeded, so it must be one bool.')
-    for value in results.values():
+    return results | {"ok": _all_finite(ok, list(results.values()))}
+
+
+@jax.jit  # so that every sweep does not trace it again
+def _all_finite(ok: jax.Array, values: list[jax.Array]) -> jax.Array:
+    for value in values:
         ok &= jnp.isfinite(value).all()
-    return results | {"ok": ok}
+    return ok
 
 
 def _read_result(name: str, value: Any) -> jax.Array:
