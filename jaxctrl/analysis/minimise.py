@@ -4,16 +4,16 @@ It is L-BFGS with the weak Wolfe conditions, which unlike the strong ones of opt
 kink (Lewis and Overton, "Nonsmooth optimization via quasi-Newton methods").
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxctrl.base.numerics import ratio
-from jaxctrl.base.tracing import choose
+from jaxctrl.base.tracing import choose, precise
 from jaxctrl.core.cost import Scalar
 
 Objective = Callable[[Float[Array, "m d"]], Scalar]
@@ -151,14 +151,28 @@ def _line_search(
 
 
 def as_implicit(objective: Objective, point: Float[Array, "m d"]) -> Float[Array, "m d"]:
-    """Give a minimiser the derivatives that follow from its gradient being zero."""
+    """Give a minimiser the derivatives that follow from its gradient being zero.
 
-    def conjugate_gradients(hessian: Callable[[Array], Array], rhs: Array) -> Array:
-        tolerance = float(jnp.finfo(rhs.dtype).eps) ** 0.6
-        return jax.scipy.sparse.linalg.cg(hessian, rhs, tol=tolerance)[0]
+    `lax.custom_root` would trace them even where none is taken, for a third of a first call's time.
+    """
+    return _stationary(eqx.filter_closure_convert(objective, point), point)
 
-    # On its own, `cg` cannot be transposed inside `custom_root`.
-    solve = functools.partial(
-        jax.lax.custom_linear_solve, solve=conjugate_gradients, symmetric=True
-    )
-    return jax.lax.custom_root(jax.grad(objective), point, lambda _, point: point, solve)
+
+@eqx.filter_custom_jvp
+def _stationary(objective: Objective, point: Array) -> Array:
+    return point
+
+
+@_stationary.def_jvp
+@precise
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    objective, point = primals[0], _stationary(*primals)
+
+    @precise
+    def solve(hessian: Callable[[Array], Array], push: Array) -> Array:
+        tolerance = float(jnp.finfo(push.dtype).eps) ** 0.6
+        return jax.scipy.sparse.linalg.cg(hessian, push, tol=tolerance)[0]
+
+    _, push = eqx.filter_jvp(lambda f: jax.grad(f)(point), (objective,), tangents[:1])
+    hessian = jax.linearize(jax.grad(objective), point)[1]
+    return point, jax.lax.custom_linear_solve(hessian, -push, solve, symmetric=True)
