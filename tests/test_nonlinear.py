@@ -170,8 +170,8 @@ def test_lqg_holds_a_pendulum_aslant_from_its_height_alone():
 def test_a_design_on_an_identified_model_reaches_a_set_point_in_the_records_units():
     """The plant is `y' - 50 = 0.8 (y - 50) + 0.4 (u - 20)`, and the model's state is twice that."""
     system, assumed = jc.LinearSystem(0.8, 0.8, C=0.5), jc.GaussianNoise(1, 0.1)
-    offsets = np.array([20.0]), np.array([50.0])
-    model = jc.IdentifiedModel(system, assumed, *offsets, jnp.zeros((1, 1)), jnp.ones(1), None, None)
+    offsets, unread = (np.array([20.0]), np.array([50.0])), (None,) * 4
+    model = jc.IdentifiedModel(system, assumed, *offsets, *unread)
     plant, w = jc.LinearSystem(0.8, 0.4, C=1), np.full(60, 2)
     for reference, y, u in (None, 50, 20), (56, 56, 23):
         cost = jc.OutputCost(jc.QuadraticCost(1, 1e-5, reference=reference))

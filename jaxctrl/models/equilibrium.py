@@ -5,9 +5,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxctrl.base.checks import as_array
+from jaxctrl.base.checks import read_array
 from jaxctrl.base.errors import InputError, is_violated, nan_unless
 from jaxctrl.base.numerics import inverse_root
 from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, precise, when
@@ -28,24 +29,25 @@ _LENGTHS = 8
 def equilibrium(system: System, x: Any, u: Any) -> tuple[State, Action, Observation]:
     """A state at rest, the action that holds it, and what is seen. x and u may be None."""
     n, m = as_system(system).state_dim, system.action_dim
-    x = as_array(jnp.zeros(n, float_dtype(system)) if x is None else x, "x", (n,))
-    x, u, y, drift, rests = _rest(system, x, None if u is None else as_array(u, "u", (m,)))
+    x = read_array(np.zeros(n, float_dtype(system)) if x is None else x, "x", (n,))
+    point, (u, drift), rests = _rest(system, x, None if u is None else read_array(u, "u", (m,)))
     if is_violated(rests):
         raise InputError(
             f"x is not an equilibrium: under u = {u} it moves by {drift} in a step. If another "
             "action holds it, pass that as u. If not, choose a state that the actuators can hold, "
             "or follow a trajectory with ilqr or MPC."
         )
-    return nan_unless(rests, (x, u, y))
+    return point
 
 
 @compiled
-def _rest(system: System, x: State, u: Action | None) -> tuple[Array, ...]:
-    """The point, its applied action and observation, its drift, and whether that is negligible."""
+def _rest(system: System, x: State, u: Action | None) -> tuple[tuple, tuple, Bool[Array, ""]]:
+    """The result, what to report if the plant does not rest, and whether it does."""
     system, x, u = cast((system, x, u), float_dtype((system, x, u)))
     u = _holding_action(system, x) if u is None else system.actuate(u)
     y = system.observe(x, u if system.observes == "late output" else None, jnp.int32(0))
-    return x, u, y, _drift(system, x, u), _rests(system, x, u)
+    rests = _rests(system, x, u)
+    return nan_unless(rests, (x, u, y)), (u, _drift(system, x, u)), rests
 
 
 def _drift(system: System, x: State, u: Action) -> State:

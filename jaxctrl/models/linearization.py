@@ -1,16 +1,17 @@
 """Linear models of any plant, by automatic differentiation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_count, as_series, check_covers, read_array
-from jaxctrl.base.errors import InputError, checked, is_traced
+from jaxctrl.base.errors import InputError, is_traced
 from jaxctrl.base.tracing import cast, compiled, float_dtype
-from jaxctrl.core.system import Action, State, System, Time, as_system
+from jaxctrl.core.system import Observation, State, System, Time, as_system
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.saturation import unsaturated
 
@@ -40,22 +41,38 @@ def linearize(system: System, x: Any = None, u: Any = None, *, t: Any = 0) -> Li
     rows = as_count(len(u), "The number of rows in u", least=1) if x.ndim == 2 else 1
     if not is_traced(t):
         check_covers(as_count(t, "t") + rows, {"system": system.steps})
-    (A, B, C, D), finite = _jacobians(system, x, u, t if is_traced(t) else np.int32(t))
-    error = InputError("The plant's derivative is not finite there. Choose a point off its kinks.")
-    return LinearSystem(*checked((A, B, C, D), finite, error), dt=getattr(system, "dt", None))
+    matrices = _jacobians(system, x, u, t if is_traced(t) else np.int32(t))
+    if not is_traced(matrices) and not all(np.isfinite(M).all() for M in jax.tree.leaves(matrices)):
+        raise InputError(
+            "The plant's derivative is not finite there. Choose a point off its kinks."
+        )
+    return LinearSystem(*matrices, dt=getattr(system, "dt", None))
 
 
 @compiled
-def _jacobians(system: System, x: Array, u: Array, t: Time) -> tuple[tuple, Array]:
+def _jacobians(system: System, x: Array, u: Array, t: Time) -> tuple[Any, ...]:
     system, x, u = cast((system, x, u), float_dtype((system, x, u)))
     t, late = jnp.int32(t), system.observes == "late output"
 
-    def respond(x: State, u: Action, t: Time) -> tuple[State, Array]:
+    n = system.state_dim
+
+    def respond(point: Array, t: Time) -> tuple[State, Observation]:
+        x, u = point[:n], point[n:]
         return system.step(x, u, jnp.zeros_like(x), t), system.observe(x, u if late else None, t)
 
-    slopes = jax.jacfwd(respond, (0, 1))
-    if x.ndim == 2:
-        slopes, x, t = jax.vmap(slopes), x[: len(u)], t + jnp.arange(len(u), dtype=t.dtype)
-    (A, B), (C, D) = slopes(x, u, t)
-    finite = jnp.stack([jnp.isfinite(matrix).all() for matrix in (A, B, C, D)]).all()
-    return (A, B, None if system.observes == "state" else C, D if late else None), finite
+    if x.ndim == 1:
+        moves, seen = jax.jacfwd(respond)(jnp.append(x, u), t)
+    else:
+        time, points = t + jnp.arange(len(u), dtype=t.dtype), jnp.hstack([x[: len(u)], u])
+        moves, seen = row_jacobians(lambda points: jax.vmap(respond)(points, time), points)[1]
+    C, D = None if system.observes == "state" else seen[..., :n], seen[..., n:] if late else None
+    return moves[..., :n], moves[..., n:], C, D
+
+
+def row_jacobians(rowwise: Callable[[Array], Any], points: Float[Array, "T k"]) -> tuple[Any, Any]:
+    """Each row's value and Jacobian. Time is the inner batch, as the long axis vectorises."""
+
+    def along(direction: Array) -> tuple[Any, Any]:
+        return jax.jvp(rowwise, (points,), (jnp.broadcast_to(direction, points.shape),))
+
+    return jax.vmap(along, out_axes=(None, -1))(jnp.eye(points.shape[1], dtype=points.dtype))

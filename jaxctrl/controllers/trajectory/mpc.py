@@ -63,8 +63,8 @@ class MPC(Controller):
         # A driver cannot tell an output from a state, so this is the only place to notice.
         if self.system.observes != "state":
             raise InputError(
-                "MPC needs the state, but system has outputs. If you measure or estimate the state, "
-                "leave C or output= out of system. To act on outputs, use lqg or GRC."
+                "MPC needs the state, but system has outputs. If you measure or estimate the "
+                "state, leave C or output= out of system. To act on outputs, use lqg or GRC."
             )
         self.lookahead = as_count(lookahead, "lookahead", least=1)
         self.iterations = None if iterations is None else as_count(iterations, "iterations", 1)

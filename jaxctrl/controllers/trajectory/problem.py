@@ -16,6 +16,7 @@ from jaxctrl.core.loop import LoopState, advance, terminal_cost
 from jaxctrl.core.system import Action, State, System, Time
 from jaxctrl.linalg.dense import Square
 from jaxctrl.models.disturbances import Constant
+from jaxctrl.models.linearization import row_jacobians
 from jaxctrl.models.saturation import Limits, clip
 
 States = Float[Array, "T+1 n"]
@@ -81,8 +82,8 @@ class Problem(eqx.Module):
         """The linear-quadratic model that leaves out the curvature of the dynamics."""
         (states, actions), n = about[:2], len(self.x0)
         points = jnp.hstack([states[:-1], actions])
-        reached, moves = _jacobians(lambda points: self._steps(points)[0], points)
-        slopes, bends = _jacobians(jax.grad(lambda points: self._steps(points)[1].sum()), points)
+        reached, moves = row_jacobians(lambda points: self._steps(points)[0], points)
+        slopes, bends = row_jacobians(jax.grad(lambda points: self._steps(points)[1].sum()), points)
         end = jax.hessian(self.terminal)(states[-1]) / 2, jax.grad(self.terminal)(states[-1])
         A, B, q, r = moves[..., :n], moves[..., n:], slopes[:, :n], slopes[:, n:]
         return Expansion(A, B, bends / 2, q, r, end, reached - states[1:])
@@ -90,20 +91,11 @@ class Problem(eqx.Module):
     def bends(self, about: Trajectory) -> StageWeights:
         """What the curvature of the dynamics adds to the weights."""
         slopes = jax.grad(lambda points: jnp.sum(about.costates[1:] * self._steps(points)[0]) / 2)
-        return _jacobians(slopes, jnp.hstack([about.states[:-1], about.actions]))[1]
+        return row_jacobians(slopes, jnp.hstack([about.states[:-1], about.actions]))[1]
 
     def _steps(self, points: Points) -> tuple[Float[Array, "T n"], Float[Array, " T"]]:
         n = len(self.x0)
         return jax.vmap(self.transition)(points[:, :n], points[:, n:], self.time)
-
-
-def _jacobians(rowwise: Callable[[Points], Array], points: Points) -> tuple[Array, Array]:
-    """Each row's value and Jacobian. Time is the inner batch, as the long axis vectorises."""
-
-    def along(direction: Array) -> tuple[Array, Array]:
-        return jax.jvp(rowwise, (points,), (jnp.broadcast_to(direction, points.shape),))
-
-    return jax.vmap(along, out_axes=(None, -1))(jnp.eye(points.shape[1], dtype=points.dtype))
 
 
 class _Play(Controller):

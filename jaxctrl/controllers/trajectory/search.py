@@ -31,8 +31,9 @@ _LEAST_DAMPING, _DAMPING_FACTOR = 1e-3, 8
 _SHORTEST_STEP = 2**-10
 # A step is taken if it saves this share of what the model predicts for it.
 _ENOUGH = 0.1
-# The convex model is left when its step would save less than this share of the cost.
-_NEAR = 0.01
+# The convex model is left, by degrees or at once, when its step would save less than these shares
+# of the cost.
+_NEAR, _VERY_NEAR = 1e-2, 1e-6
 # Leaving a saddle raises the cost by about this share.
 _NUDGE = 0.01
 # In roundings of the cost: the saving that is not worth a step, and the one that a step may miss.
@@ -113,6 +114,7 @@ def _iterate(problem: Problem, now: Search, usual: ArrayLike) -> Search:
     trusted = taken & ((length >= 1 / 2) | (caution == _CONVEX))
     near = (caution < _CONVEX) | (best.saving <= _NEAR * size) & jnp.isfinite(size)
     bolder = jnp.maximum(caution - jnp.where(caution > _CONVEX, 1, _BOLDER * near), 0)
+    bolder *= (caution > _CONVEX) | (best.saving > _VERY_NEAR * jnp.nan_to_num(size, posinf=0))
     return Search(
         trajectory,
         costs,
@@ -128,14 +130,17 @@ def _definite_sweep(
     """The sweep with the least caution, from the present one up, that has a minimum."""
     about = now.trajectory
     bends = when(now.caution < _CONVEX, lambda: problem.bends(about), 0 * model.weights)
-    exact, convex = model.weights + bends, jax.vmap(_convex)(model.weights)
+    exact, limits = model.weights + bends, problem.limits
+    if limits is not None:  # a first guess needs feedback, which an action on its limit lacks
+        limits = choose(jnp.isinf(now.costs[0]), (-jnp.inf, jnp.inf), limits)
 
     def attempt(caution: Count) -> tuple[Sweep, Count]:
         rung = caution.astype(size.dtype)
+        convex = when(caution > 0, lambda: jax.vmap(_convex)(model.weights), exact)
         blend = exact + (rung / _CONVEX) ** 2 * (convex - exact)
         chosen = model._replace(weights=jnp.where(caution < _CONVEX, blend, convex))
         damping = (caution > _CONVEX) * _LEAST_DAMPING * _DAMPING_FACTOR ** (rung - _CONVEX - 1)
-        best = sweep(chosen, about.actions, limits=problem.limits, damping=damping, size=size)
+        best = sweep(chosen, about.actions, limits=limits, damping=damping, size=size)
         return best, caution
 
     def failed(last: tuple[Sweep, Count]) -> Flag:
