@@ -109,9 +109,11 @@ def test_comparators_have_implicit_gradients(x64, parameters):
         return parameters(jc.LinearSystem(A, [[1.0]]), jc.QuadraticCost(1, 1), w).sum()
 
     point, direction = (np.array([[0.9]]), wave(30, 1, jitter=0.5)), (np.eye(1), noise(30, 1, 1))
-    gradients = jax.jit(jax.grad(summary, (0, 1)))(*point)
+    evaluate = jax.jit(jax.value_and_grad(summary, (0, 1)))
+    gradients = evaluate(*point)[1]
     slope = sum(np.vdot(g, d) for g, d in zip(gradients, direction, strict=True))
-    assert_allclose(slope, directional_difference(summary, point, direction, 1e-3), rtol=2e-3)
+    difference = directional_difference(lambda *z: evaluate(*z)[0], point, direction, 1e-3)
+    assert_allclose(slope, difference, rtol=2e-3)
 
 
 def test_regret_is_the_running_difference_from_the_comparator():
@@ -139,14 +141,13 @@ def test_bad_arguments_are_named():
         jc.regret(system, jc.rollout(system, lqr, cost, wave(5), start=totals_only.final), cost)
 
 
+def norms(rounding, x, u, t):
+    return jnp.sqrt(x @ x + rounding) + jnp.sqrt(u @ u + rounding)
+
+
 @pytest.mark.parametrize("search", [jc.best_disturbance_action, jc.best_linear])
 def test_a_norms_kink_at_rest_does_not_stop_the_search(search):
-    def kinked(x, u, t):
-        return jnp.linalg.norm(x) + jnp.linalg.norm(u)
-
-    def smooth(x, u, t):
-        return jnp.sqrt(x @ x + 1e-10) + jnp.sqrt(u @ u + 1e-10)
-
+    kinked, smooth = (jax.tree_util.Partial(norms, jnp.float32(size)) for size in (0, 1e-10))
     system, w = integrator()[0], wave(200)
     found, expected = (total(system, search(system, c, w), kinked, w) for c in (kinked, smooth))
     assert_allclose(found, expected, rtol=2e-3)
@@ -154,10 +155,9 @@ def test_a_norms_kink_at_rest_does_not_stop_the_search(search):
 
 def test_a_function_cost_gets_an_offset_only_if_it_pulls_away_from_the_origin():
     system, w = integrator()[0], 0.1 * noise(200) + 0.05
-    for reference in None, [5, 0]:
+    for reference in [0, 0], [5, 0]:
         cost = jc.QuadraticCost(np.eye(2), 1, reference=reference)
-        found, expected = (
-            total(system, jc.best_disturbance_action(system, c, w), cost, w)
-            for c in (jax.tree_util.Partial(jc.QuadraticCost.__call__, cost), cost)
-        )
-        assert_allclose(found, expected, rtol=1e-3)
+        function = jax.tree_util.Partial(jc.QuadraticCost.__call__, cost)
+        found = jc.best_disturbance_action(system, function, w)
+        expected = jc.best_disturbance_action(system, cost, w, offset=any(reference))
+        assert_allclose(*(total(system, c, cost, w) for c in (found, expected)), rtol=1e-3)
