@@ -72,7 +72,7 @@ class _Curvature(NamedTuple):
 
 
 class _Search(NamedTuple):
-    count: Int[Array, ""]
+    iterations: Int[Array, ""]
     at: _Probe
     curvature: _Curvature
     values: Float[Array, " round"]  # before each of the last iterations
@@ -94,24 +94,24 @@ def minimise(objective: Objective, start: Float[Array, "m d"]) -> Minimum:
     def iterate(now: _Search) -> _Search:
         at, ok = _line_search(probe, now.at, now.curvature.direction(now.at.gradient))
         moves = at.point - now.at.point, at.gradient - now.at.gradient
-        curvature = choose(ok, now.curvature.learn(now.count, *moves), blank)
+        curvature = choose(ok, now.curvature.learn(now.iterations, *moves), blank)
         promised = -at.gradient @ curvature.direction(at.gradient)
         # A promise is too small by as much as the curvature is wrong, so it must be far below eps.
         done = ok & (promised <= eps**1.2 * jnp.abs(at.value)) | ~ok & now.stuck
         values = jnp.append(now.values[1:], now.at.value)
         done |= values[0] - at.value <= 4 * eps * jnp.abs(at.value)
-        return _Search(now.count + 1, at, curvature, values, ~ok, done)
+        return _Search(now.iterations + 1, at, curvature, values, ~ok, done)
+
+    def unfinished(now: _Search) -> Flag:
+        return ~now.done & (now.iterations < _MOST_ITERATIONS)
 
     ring, square = (jnp.zeros((_PAIRS, width), start.dtype) for width in (start.size, _PAIRS))
     blank = _Curvature(ring, ring, square, jnp.asarray(0.5, start.dtype))
     unknown = jnp.full(_ROUND, jnp.inf, start.dtype)
     begin = _Search(jnp.int32(0), first, blank, unknown, jnp.bool_(True), jnp.bool_(False))
-    end = jax.lax.while_loop(lambda now: ~now.done & (now.count < _MOST_ITERATIONS), iterate, begin)
-    best, least, gained = (
-        end.at.point.reshape(start.shape),
-        end.at.value,
-        first.value - end.at.value,
-    )
+    end = jax.lax.while_loop(unfinished, iterate, begin)
+    best, least = end.at.point.reshape(start.shape), end.at.value
+    gained = first.value - least
     settled = end.done | (end.values[0] - least <= _SETTLED * gained)
     settled &= jnp.isfinite(least) & jnp.isfinite(end.at.gradient).all()
     # A search down an endless slope stalls too, when its steps are lost in rounding.

@@ -115,7 +115,7 @@ def compare(
         with _blaming(f"disturbance {name!r}"):
             _try_out(system, source)
     x0 = None if x0 is None else system.admit(as_array(x0, "x0", (system.state_dim,)))
-    players = (*controllers.values(), *[against] * isinstance(against, Controller))
+    players = (*controllers.values(), *([against] if isinstance(against, Controller) else []))
 
     def contest(disturbance: Int[Array, ""], seed: Int[Array, ""]) -> dict[str, Array]:
         w, key = OneOf(tuple(sources.values()), jnp.asarray(disturbance)), jax.random.key(seed)

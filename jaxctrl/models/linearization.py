@@ -50,7 +50,7 @@ def linearize(system: System, x: Any = None, u: Any = None, *, t: Any = 0) -> Li
 
 
 @compiled
-def _jacobians(system: System, x: Array, u: Array, t: Time) -> tuple[Any, ...]:
+def _jacobians(system: System, x: Array, u: Array, t: Any) -> tuple[Any, ...]:
     system, x, u = cast((system, x, u), float_dtype((system, x, u)))
     t, late = jnp.int32(t), system.observes == "late output"
 

@@ -47,7 +47,7 @@ def mass_spring_chain(
 
 
 @compiled
-def _chain(mass: Array, stiffness: Array, damping: Array, forces: Array) -> tuple[Array, Array]:
+def _chain(mass: Array, stiffness: Array, damping: Array, forces: Any) -> tuple[Array, Array]:
     count, inertia = len(forces), mass.reshape(-1, 1)
     stretch = np.eye(count) - np.eye(count, k=-1)
     springs, dampers = (_network(stretch, each) / inertia for each in (stiffness, damping))
@@ -83,7 +83,7 @@ def thermal_building(
 
 @compiled
 def _building(
-    capacity: Array, envelope: Array, partition: Array, heaters: Array
+    capacity: Array, envelope: Array, partition: Array, heaters: Any
 ) -> tuple[Array, Array]:
     rooms, storage = np.eye(len(heaters)), capacity.reshape(-1, 1)
     losses = _network(rooms, envelope) + _network(np.diff(rooms, axis=0), partition)

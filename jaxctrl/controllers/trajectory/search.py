@@ -132,7 +132,8 @@ def _definite_sweep(
     bends = when(now.caution < _CONVEX, lambda: problem.bends(about), 0 * model.weights)
     exact, limits = model.weights + bends, problem.limits
     if limits is not None:  # a first guess needs feedback, which an action on its limit lacks
-        limits = choose(jnp.isinf(now.costs[0]), (-jnp.inf, jnp.inf), limits)
+        slack = jnp.where(jnp.isinf(now.costs[0]), jnp.inf, 0)
+        limits = limits[0] - slack, limits[1] + slack
 
     def attempt(caution: Count) -> tuple[Sweep, Count]:
         rung = caution.astype(size.dtype)

@@ -42,7 +42,7 @@ def by_name(given: Any) -> Mapping[Any, Any]:
 def read(value: Any, name: str, *shapes: Shape) -> np.ndarray:
     """A float64 array of one of these shapes. NaN is allowed, and drawn as a gap."""
     try:
-        is_complex, array = np.iscomplexobj(value), np.ma.asarray(value).real.astype(float)
+        is_complex, array = np.iscomplexobj(value), np.real(np.ma.asarray(value)).astype(float)
     except (TypeError, ValueError):
         raise InputError(f"{name} must be an array, but is a {type(value).__name__}.") from None
     if is_complex or array.size == 0:
