@@ -4,16 +4,16 @@ It is L-BFGS with the weak Wolfe conditions, which unlike the strong ones of opt
 kink (Lewis and Overton, "Nonsmooth optimization via quasi-Newton methods").
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxctrl.base.numerics import ratio
-from jaxctrl.base.tracing import choose
+from jaxctrl.base.tracing import choose, precise
 from jaxctrl.core.cost import Scalar
 
 Objective = Callable[[Float[Array, "m d"]], Scalar]
@@ -72,7 +72,7 @@ class _Curvature(NamedTuple):
 
 
 class _Search(NamedTuple):
-    count: Int[Array, ""]
+    iterations: Int[Array, ""]
     at: _Probe
     curvature: _Curvature
     values: Float[Array, " round"]  # before each of the last iterations
@@ -94,24 +94,24 @@ def minimise(objective: Objective, start: Float[Array, "m d"]) -> Minimum:
     def iterate(now: _Search) -> _Search:
         at, ok = _line_search(probe, now.at, now.curvature.direction(now.at.gradient))
         moves = at.point - now.at.point, at.gradient - now.at.gradient
-        curvature = choose(ok, now.curvature.learn(now.count, *moves), blank)
+        curvature = choose(ok, now.curvature.learn(now.iterations, *moves), blank)
         promised = -at.gradient @ curvature.direction(at.gradient)
         # A promise is too small by as much as the curvature is wrong, so it must be far below eps.
         done = ok & (promised <= eps**1.2 * jnp.abs(at.value)) | ~ok & now.stuck
         values = jnp.append(now.values[1:], now.at.value)
         done |= values[0] - at.value <= 4 * eps * jnp.abs(at.value)
-        return _Search(now.count + 1, at, curvature, values, ~ok, done)
+        return _Search(now.iterations + 1, at, curvature, values, ~ok, done)
+
+    def unfinished(now: _Search) -> Flag:
+        return ~now.done & (now.iterations < _MOST_ITERATIONS)
 
     ring, square = (jnp.zeros((_PAIRS, width), start.dtype) for width in (start.size, _PAIRS))
     blank = _Curvature(ring, ring, square, jnp.asarray(0.5, start.dtype))
     unknown = jnp.full(_ROUND, jnp.inf, start.dtype)
     begin = _Search(jnp.int32(0), first, blank, unknown, jnp.bool_(True), jnp.bool_(False))
-    end = jax.lax.while_loop(lambda now: ~now.done & (now.count < _MOST_ITERATIONS), iterate, begin)
-    best, least, gained = (
-        end.at.point.reshape(start.shape),
-        end.at.value,
-        first.value - end.at.value,
-    )
+    end = jax.lax.while_loop(unfinished, iterate, begin)
+    best, least = end.at.point.reshape(start.shape), end.at.value
+    gained = first.value - least
     settled = end.done | (end.values[0] - least <= _SETTLED * gained)
     settled &= jnp.isfinite(least) & jnp.isfinite(end.at.gradient).all()
     # A search down an endless slope stalls too, when its steps are lost in rounding.
@@ -151,14 +151,28 @@ def _line_search(
 
 
 def as_implicit(objective: Objective, point: Float[Array, "m d"]) -> Float[Array, "m d"]:
-    """Give a minimiser the derivatives that follow from its gradient being zero."""
+    """Give a minimiser the derivatives that follow from its gradient being zero.
 
-    def conjugate_gradients(hessian: Callable[[Array], Array], rhs: Array) -> Array:
-        tolerance = float(jnp.finfo(rhs.dtype).eps) ** 0.6
-        return jax.scipy.sparse.linalg.cg(hessian, rhs, tol=tolerance)[0]
+    `lax.custom_root` would trace them even where none is taken, for a third of a first call's time.
+    """
+    return _stationary(eqx.filter_closure_convert(objective, point), point)
 
-    # On its own, `cg` cannot be transposed inside `custom_root`.
-    solve = functools.partial(
-        jax.lax.custom_linear_solve, solve=conjugate_gradients, symmetric=True
-    )
-    return jax.lax.custom_root(jax.grad(objective), point, lambda _, point: point, solve)
+
+@eqx.filter_custom_jvp
+def _stationary(objective: Objective, point: Array) -> Array:
+    return point
+
+
+@_stationary.def_jvp
+@precise
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    objective, point = primals[0], _stationary(*primals)
+
+    @precise
+    def solve(hessian: Callable[[Array], Array], push: Array) -> Array:
+        tolerance = float(jnp.finfo(push.dtype).eps) ** 0.6
+        return jax.scipy.sparse.linalg.cg(hessian, push, tol=tolerance)[0]
+
+    _, push = eqx.filter_jvp(lambda f: jax.grad(f)(point), (objective,), tangents[:1])
+    hessian = jax.linearize(jax.grad(objective), point)[1]
+    return point, jax.lax.custom_linear_solve(hessian, -push, solve, symmetric=True)
