@@ -170,6 +170,30 @@ def test_feedback_is_not_taken_for_feedthrough_nor_coloured_inputs_for_feedback(
         assert_allclose(jc.identify(u, outputs(u) + u @ D.T, 3).system.D, D, atol=0.02)
 
 
+def test_feedback_through_an_integrator_is_refused_too():
+    gain = np.linalg.pinv(B) @ A @ np.linalg.pinv(C) / 2
+    slow = 0.05 * np.linalg.inv(C @ np.linalg.solve(np.eye(3) - A, B))
+    x, u, y = np.zeros(3), U.copy(), 0.5 * noise(T, 2, seed=4)
+    for t, w in enumerate(0.5 * noise(T, 3, seed=5)):
+        y[t] += C @ x
+        u[t] -= gain @ y[t] + slow @ y[: t + 1].sum(axis=0)
+        x = A @ x + B @ u[t] + w
+    with pytest.raises(jc.InputError, match="Pass closed_loop=True"):
+        jc.identify(u, y, 3)
+    with pytest.raises(jc.InputError, match="feedthrough cannot be told"):
+        jc.identify(u, y, 3, feedthrough=True, closed_loop=True)
+
+
+@pytest.mark.parametrize(("process", "sensor"), [(0, 0), (0, 0.05), (0.3, 0.1)])
+def test_feedthrough_is_kept_only_if_the_record_shows_it(process, sensor):
+    smooth = np.array(jc.excitation.multisine(jax.random.key(1), T, 2, band=(0, 1), period=100))
+    for u in U, smooth:
+        y = outputs(u, process=process, sensor=sensor)
+        assert jc.identify(u, y, 3).system.observes == "output"
+        assert jc.identify(u, y, 3, feedthrough=True).system.observes == "late output"
+        assert_allclose(jc.identify(u, y + 0.4 * u, 3).system.D, 0.4 * np.eye(2), atol=0.2)
+
+
 def test_experiments_of_different_lengths_have_their_own_starts():
     pieces = np.split(U, [40, 300, 310])
     ys = [outputs(u, sensor=0, x0=5 * noise(1, 3, k)[0]) for k, u in enumerate(pieces)]
@@ -231,7 +255,7 @@ def test_a_batch_equals_eager_calls_and_a_bad_record_fails_alone():
     us, ys = np.stack([U, U, 0 * U]), np.stack([gappy, np.tanh(outputs() / 4), outputs()])
     batch = jax.jit(jax.vmap(lambda u, y: jc.identify(u, y, 3).predict(U)))(us, ys)
     for k in range(2):
-        assert_allclose(batch[k], jc.identify(U, ys[k], 3).predict(U), atol=0.02)
+        assert_allclose(batch[k], jc.identify(U, ys[k], 3, feedthrough=True).predict(U), atol=0.02)
     assert np.isnan(batch[2]).all()
 
 

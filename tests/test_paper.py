@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.linalg
+import scipy.signal
 from numpy.linalg import matrix_power
 from numpy.testing import assert_allclose
 
@@ -141,7 +143,9 @@ def test_theorem_5_1_regret_grows_as_the_root_of_time_against_an_adversary():
         pushes, K = np.float64(run.disturbances[:, 0]), float(gpc.K[0, 0])
         lags = scipy.linalg.toeplitz(np.append(0, pushes[:-1]), np.zeros(10))
         x = scipy.signal.lfilter([0, 1], [1, K - 0.9], np.c_[pushes, lags], axis=0)
-        rows = np.vstack([np.sqrt(run.cost_parameters)[:, None] * x, np.c_[0 * pushes, lags] - K * x])
+        rows = np.vstack(
+            [np.sqrt(run.cost_parameters)[:, None] * x, np.c_[0 * pushes, lags] - K * x]
+        )
         return float(run.total_cost) - np.linalg.lstsq(rows[:, 1:], rows[:, 0])[1][0]
 
     lengths, regrets = np.array([500, 4000, 32_000]), []

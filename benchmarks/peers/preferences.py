@@ -62,6 +62,29 @@ def population_rows(rng, kind, users, steps, d):
     yield Row("simulate", "eager", size, ours, peers, lambda *x: close(*map(np.mean, x), 1e-2))
 
 
+def sign_rows(rng, users=50_000, steps=100, d=4):
+    """Plain assimilation, under a recommender that follows each user's ratings."""
+    item, x0 = directions(rng, d), directions(rng, users, d)
+    user, recommender = prefs.Assimilation([item, -item], ETA), prefs.SignLearner([item, -item])
+
+    def ours():
+        return prefs.simulate(user, recommender, x0, steps=steps, record=()).total_cost
+
+    def block(users):
+        x, (liking, total) = users.T.copy(), np.zeros((2, len(users)), np.float32)
+        for _ in range(steps):
+            sign, rating = np.copysign(np.float32(1), liking), item @ x
+            liking += rating
+            total += sign * rating
+            x += ETA * item[:, None] * sign
+            x /= np.sqrt(np.einsum("ij,ij->j", x, x))
+        return steps - total
+
+    peers = {"NumPy": lambda: np.concatenate([block(x) for x in np.array_split(x0, 5)])}
+    size = f"sign {users} x T={steps} d={d}"
+    yield Row("simulate", "eager", size, ours, peers, lambda *x: close(*map(np.mean, x), 1e-2))
+
+
 def plain_path(x, items):
     """The last preference and the ratings."""
 
@@ -199,15 +222,17 @@ class NumpyHarm:
         return scipy.optimize.minimize(loss, start, jac=True, bounds=bounds, **simplex).x
 
     def sample(self, rng, inherent, steps):
-        """The last profiles of users who are shown slates at random."""
-        x, everyone = inherent, np.arange(len(inherent))
+        """The last profiles and total costs of users who are shown slates at random."""
+        x, everyone, costs = inherent, np.arange(len(inherent)), 0
         for _ in range(steps):
             scores = np.exp(x @ self.items.T)
             slate = self.members[rng.integers(len(self.slates), size=len(x))]
-            totals = np.cumsum(scores * (slate + 1 / scores.sum(axis=1, keepdims=True)), axis=1)
+            browsing = scores / scores.sum(axis=1, keepdims=True)
+            totals = np.cumsum(scores * slate + browsing, axis=1)
+            costs += (100 * browsing @ self.harmful + 1) / totals[:, -1] - 1
             chosen = (totals < (rng.random(len(x)) * totals[everyone, -1])[:, None]).sum(axis=1)
             x = 0.15 * inherent + 0.25 * self.items[chosen] + 0.6 * x
-        return x
+        return x, costs
 
 
 def harm_rows(rng, items=20, d=3, users=2000):
@@ -227,8 +252,12 @@ def harm_rows(rng, items=20, d=3, users=2000):
 
     def sampled(profile, key):
         user, shown = prefs.ChoosingUser(model, profile, key), prefs.SlateRecommender
-        setting = shown(model, uniform, key), lambda x, u, t: 0.0, np.zeros((50, d))
-        return jc.rollout(user, *setting, x0=profile, record=()).final.x
+        setting = shown(model, uniform, key), prefs.HarmCost(model), np.zeros((50, d))
+        run = jc.rollout(user, *setting, x0=profile, record=())
+        return run.final.x, run.total_cost
+
+    def same_spreads(*results):
+        return close(*([np.std(part) for part in result] for result in results), 0.05)
 
     def chances(profile):
         return prefs.choice_probabilities(model, profile, uniform).items
@@ -244,7 +273,7 @@ def harm_rows(rng, items=20, d=3, users=2000):
         yield Row("harm model", "vmap", size, ours, {"NumPy": theirs}, agree)
     ours = called(jax.vmap(sampled), profiles, jax.random.split(KEY, users))
     peers, size = {"NumPy": partial(peer.sample, rng, profiles, 50)}, f"sampled {users} x T=50"
-    yield Row("harm model", "vmap", size, ours, peers, lambda *x: close(*map(np.std, x), 0.05))
+    yield Row("harm model", "vmap", size, ours, peers, same_spreads)
     peers = {"NumPy": lambda: peer.rest(one, uniform)[1]}
     yield Row("harm model", "eager", "stationary", partial(resting, one), peers)
     ours, peers = (
@@ -257,6 +286,8 @@ def harm_rows(rng, items=20, d=3, users=2000):
 def rows(rng):
     for kind, *size in ("shared", 200, 3), ("shared", 100, 32), ("greedy", 20, 5), ("own", 100, 3):
         yield from population_rows(rng, kind, 50_000, *size)
+    yield from population_rows(rng, "shared", 50_000, 100, 8)
+    yield from sign_rows(rng)
     yield from user_rows(rng, 10_000, 5)
     for size in (200, 3), (2000, 12):
         yield from estimation_rows(rng, *size)

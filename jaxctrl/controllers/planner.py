@@ -36,7 +36,7 @@ Plan = Float[Array, "lookahead m"]
 
 # A trial departure costs the square of this share of what ignorance does at its step.
 _PROBE = 0.3
-_LOOKAHEAD = 15
+_FULL_PLAN = 15  # steps; a shorter plan gets more effort
 
 
 class PlannerState(NamedTuple):
@@ -90,7 +90,7 @@ class BeliefPlanner(BeliefController):
         noise: GaussianNoise,
         *,
         steps: int,
-        lookahead: int = _LOOKAHEAD,
+        lookahead: int = 15,
         iterations: int = 10,
     ):
         self.problem = belief_problem(system, cost, noise, steps)
@@ -121,7 +121,7 @@ class BeliefPlanner(BeliefController):
 
         # Where the sensor vanishes, no departure is a stationary point, which the probes leave.
         # A short plan is cheap, so it gets more of them, and more steps.
-        effort, key = max(_LOOKAHEAD // len(last), 1), jax.random.fold_in(jax.random.key(0), t)
+        effort, key = max(_FULL_PLAN // len(last), 1), jax.random.fold_in(jax.random.key(0), t)
         draws = jax.random.normal(key, (effort, 1, last.shape[1]), last.dtype)
         sizes = _PROBE * ignorance * inverse_root(ignorance)
         probes = sizes[None, :, None] * draws * inverse_root(jnp.mean(jnp.sum(draws**2, axis=2)))

@@ -33,7 +33,7 @@ from jaxctrl.identification.order import (
 )
 from jaxctrl.identification.predictor import Fit, trace
 from jaxctrl.identification.records import read_pair, working_dtype
-from jaxctrl.identification.refinement import error_covariance
+from jaxctrl.identification.refinement import Refined, error_covariance
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.noise import GaussianNoise
 
@@ -42,9 +42,9 @@ _SEEMS_UNSTABLE = (
     "stable one that simulates it best. For the plant itself, pass closed_loop=True."
 )
 _SHOWS_FEEDBACK = (
-    "The inputs look like a gain on the outputs plus noise, and a fit for an open loop would take "
-    "the controller for part of the plant. Pass closed_loop=True, or closed_loop=False if nothing "
-    "chose the inputs from the outputs."
+    "The inputs seem to answer the outputs, and a fit for an open loop would take the controller "
+    "for part of the plant. Pass closed_loop=True, or closed_loop=False if nothing chose the "
+    "inputs from the outputs."
 )
 
 
@@ -54,7 +54,7 @@ def identify(
     outputs: Any,
     order: int | None = None,
     *,
-    feedthrough: bool = True,
+    feedthrough: bool | None = None,
     closed_loop: bool | None = None,
     dt: Any = None,
 ) -> IdentifiedModel:
@@ -68,10 +68,12 @@ def identify(
         inputs: a (T, m) array or pandas object, or a list of them for several experiments.
         outputs: likewise, with a row for each row of the inputs. NaN marks a gap.
         order: the number of states. By default it is chosen from the singular values, up to 20.
-        feedthrough: whether `y_t` may depend on `u_t`. If not, D is zero.
+        feedthrough: whether `y_t` depends on `u_t`. If not, D is zero, and a controller sees the
+            output before it acts. By default D is kept if the record shows it beyond chance, and
+            always under a transformation.
         closed_loop: set it if a controller chose the inputs from the outputs. The model is then
             the best one-step predictor, has no feedthrough, and may be unstable. By default the
-            loop is taken to be open, but a record that shows a feedback gain is refused.
+            loop is taken to be open, but a record that shows feedback is refused.
         dt: the sample time; by default the step of a pandas time index, in seconds.
 
     Raises:
@@ -79,6 +81,10 @@ def identify(
             shows feedback. Under a transformation, what depends on its values gives a model of
             NaN instead.
     """
+    if feedthrough and closed_loop:
+        raise InputError(
+            "With closed_loop, feedthrough cannot be told from the controller. Leave it out."
+        )
     u, y = read_pair(inputs, outputs)
     if order is not None:
         order = as_count(order, "order", least=1)
@@ -97,10 +103,14 @@ def identify(
     inputs = enough_outputs(inputs, outputs, order or 1)
     inputs, allowed = allowed_orders(layout, inputs, y.width, order)
     blocks = layout.blocks(inputs, outputs, dtype)
-    feedthrough = bool(feedthrough) and not closed_loop
+    in_doubt = feedthrough is None and not closed_loop
+    feedthrough = in_doubt or bool(feedthrough)
 
     attempt = functools.partial(_attempt, blocks, layout, allowed, feedthrough)
-    fit, starts, strengths = _through_gaps(attempt, blocks)
+    predictor, starts, strengths = _through_gaps(attempt, blocks)
+    fit = predictor.fit
+    if in_doubt and not is_traced(fit) and (bare := search.without_feedthrough(predictor, blocks)):
+        fit, feedthrough = bare, False
     if not closed_loop:
         growing = _grows(outputs, inputs, quarters(u.ages), 1)
         fit, verdict = search.best_model(starts, fit, blocks, layout, feedthrough, growing)
@@ -123,7 +133,7 @@ def identify(
 
 
 class _Attempt(NamedTuple):
-    predictor: Fit
+    predictor: Refined
     starts: list[subspace.Start]
     strengths: Array
 
@@ -149,14 +159,15 @@ def _attempt(
 
 def _through_gaps(attempt: Callable[[Array], _Attempt], blocks: Blocks) -> _Attempt:
     """Bridge gaps by straight lines, and try again with what the resulting model predicts there."""
+    if not is_traced(blocks) and blocks.complete:
+        return attempt(blocks.outputs)
     guesses = subspace.interpolated(blocks)
     if not is_traced(blocks):
-        first = attempt(guesses)
-        return first if blocks.complete else attempt(_predictions(first.predictor, blocks))
+        return attempt(_predictions(attempt(guesses).predictor.fit, blocks))
 
     def again(_: int, carry: tuple[Array, _Attempt]) -> tuple[Array, _Attempt]:
         found = attempt(carry[0])
-        return _predictions(found.predictor, blocks), found
+        return _predictions(found.predictor.fit, blocks), found
 
     unused = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, guesses))
     return jax.lax.fori_loop(0, 1 + in_any_run(~blocks.complete), again, (guesses, unused))[1]

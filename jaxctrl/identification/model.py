@@ -42,6 +42,7 @@ class IdentifiedModel(eqx.Module):
 
     @property
     def order(self) -> int:
+        """The number of states, as given to `identify` or chosen by it."""
         return self.system.state_dim
 
     @settled

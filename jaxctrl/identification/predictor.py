@@ -34,14 +34,6 @@ class Predictor(NamedTuple):
         """The matrix through which a past state matters."""
         return self.A if self.K is None else self.A - product(self.K, self.C)
 
-    def step(self, x: State, u: Array, y: Array, seen: Array) -> tuple[State, Array, Array]:
-        """The next state, the error where it is seen, and the predicted output."""
-        u = u - self.input_offset
-        predicted = times(self.C, x) + times(self.D, u) + self.output_offset
-        error = jnp.where(seen, y - predicted, 0)
-        x = times(self.A, x) + times(self.B, u)
-        return x if self.K is None else x + times(self.K, error), error, predicted
-
 
 class Fit(NamedTuple):
     """All that is fitted to a record."""
@@ -57,14 +49,29 @@ class Trace(NamedTuple):
 
 
 def trace(fit: Fit, blocks: Blocks) -> Trace:
-    model = fit.model
+    """Run the model along the record. The loop holds only what depends on the state."""
+    A, B, C, D, K, input_offset, output_offset = fit.model
+    inputs, firsts = blocks.inputs - input_offset[None, None], fit.initial_states[blocks.experiment]
+    direct = _each_times(D, inputs) + output_offset[None, None]
+    rows = _each_times(B, inputs), None if K is None else (blocks.outputs - direct, blocks.seen)
 
-    def through(x: State, block: Blocks) -> tuple[State, Array]:
-        x = jnp.where(block.opens, fit.initial_states[block.experiment], x)
-        return jax.lax.scan(lambda x, row: (model.step(x, *row)[0], x), x, block[:3])
+    def step(x: State, row: tuple) -> tuple[State, State]:
+        push, measured = row
+        if K is not None:
+            push += times(K, jnp.where(measured[1], measured[0] - times(C, x), 0))
+        return times(A, x) + push, x
 
-    states = hot_loop(lambda: jax.lax.scan(through, fit.initial_states[0], blocks.each())[1])
-    return Trace(states, *jax.vmap(jax.vmap(model.step))(states, *blocks[:3])[1:])
+    def through(x: State, block: tuple) -> tuple[State, Array]:
+        opens, first, rows = block
+        return jax.lax.scan(step, jnp.where(opens, first, x), rows)
+
+    rest = np.zeros(len(A), firsts.dtype)
+    states = hot_loop(lambda: jax.lax.scan(through, rest, (blocks.opens, firsts, rows))[1])
+    predictions = _each_times(C, states) + direct
+    return Trace(states, jnp.where(blocks.seen, blocks.outputs - predictions, 0), predictions)
+
+
+_each_times = jax.vmap(jax.vmap(times, (None, 0)), (None, 0))
 
 
 def restarted(fit: Fit, blocks: Blocks, weights: Float[Array, " p"]) -> tuple[Fit, Array]:
@@ -104,8 +111,7 @@ def _direct_effects(model: Predictor) -> tuple[Float[Array, "n+p size"], Int[np.
     to_state, to_output = np.split(np.eye(n + p, dtype=model.A.dtype), [n], axis=1)
     x, u, e, one = np.split(np.arange(n + m + p + 1), np.cumsum([n, m, p]))
     pairs = [(to_state, x), (to_state, u), (to_output, x), (to_output, u)]  # in the fields' order
-    pairs += [] if model.K is None else [(to_state, e)]
-    pairs += [(-jnp.vstack([model.B, model.D]), one), (to_output, one)]
+    pairs += [(to_state, e), (-jnp.vstack([model.B, model.D]), one), (to_output, one)]
     columns = jnp.hstack([moves.repeat(len(entries), axis=1) for moves, entries in pairs])
     return columns, np.concatenate([np.tile(entries, moves.shape[1]) for moves, entries in pairs])
 
@@ -113,7 +119,8 @@ def _direct_effects(model: Predictor) -> tuple[Float[Array, "n+p size"], Int[np.
 def normal_equations(fit: Fit, blocks: Blocks, along: Trace, whitener: Square) -> Normal:
     """Differentiate along the fit's trace. Only one block's Jacobian is ever held."""
     model, (experiments, n) = fit.model, fit.initial_states.shape
-    effects, entries = _direct_effects(model)
+    K, (effects, entries) = model.K, _direct_effects(model)
+    assert K is not None
     effects, entries = jnp.pad(effects, ((0, 0), (n, 1))), np.pad(entries, (n, 1))
     width, dtype = len(entries), effects.dtype
     fresh, is_value = jnp.eye(n, width, dtype=dtype), (np.arange(width) == width - 1)[None]
@@ -122,8 +129,7 @@ def normal_equations(fit: Fit, blocks: Blocks, along: Trace, whitener: Square) -
         regressors, error, seen = row
         direct = effects * regressors[None]
         misses = jnp.where(seen[:, None], -product(model.C, slopes) - direct[n:], 0)
-        slopes = product(model.A, slopes) + direct[:n]
-        slopes += 0 if model.K is None else product(model.K, misses)
+        slopes = product(model.A, slopes) + direct[:n] + product(K, misses)
         return slopes, product(whitener, jnp.where(is_value, error[:, None], misses))
 
     def through(carry: tuple[Array, Normal], given: tuple[Blocks, Trace]) -> tuple[tuple, None]:

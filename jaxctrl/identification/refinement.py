@@ -1,7 +1,7 @@
 """Lower a model's errors by Levenberg and Marquardt's method, keeping its predictor stable."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.numerics import inverse_root, ratio
+from jaxctrl.base.tracing import choose
 from jaxctrl.core.cost import Scalar
 from jaxctrl.identification.layout import Blocks
 from jaxctrl.identification.predictor import Fit, Normal, Predictor, Trace, normal_equations, trace
@@ -26,9 +27,16 @@ _APPROACH = 0.7
 
 def freedom(model: Predictor, names: Collection[str]) -> Bool[np.ndarray, " size+1"]:
     """Which entries of the model may move, and last whether the "initial_states" may."""
-    fields = model._asdict().items()
-    parts = [np.full(value.size, name in names) for name, value in fields if value is not None]
+    parts = [np.full(value.size, name in names) for name, value in model._asdict().items()]
     return np.append(np.concatenate(parts), "initial_states" in names)
+
+
+class Aim(NamedTuple):
+    """What to fit. All are values, so that every stage of a search shares one compilation."""
+
+    free: Bool[Any, " size+1"]  # from `freedom`
+    simulates: Bool[Any, ""]  # whether K is held at zero
+    memory: Float[Any, ""]  # the slowest mode's longest time constant, in lengths of the record
 
 
 class Refined(NamedTuple):
@@ -51,16 +59,17 @@ def error_covariance(errors: Float[Array, "blocks steps p"], blocks: Blocks) -> 
     return covariance + jnp.diag(64 * eps * diagonal(covariance) + eps**2)
 
 
-def _evaluate(fit: Fit, blocks: Blocks) -> _Point:
+def _evaluate(fit: Fit, blocks: Blocks, simulates: Array) -> _Point:
     """A simulation weighs all outputs alike. A predictor weighs them as its likelihood does."""
     errors = (along := trace(fit, blocks)).errors
     covariance = error_covariance(errors, blocks)
-    if fit.model.K is None:
-        counts = blocks.seen.sum(axis=(0, 1)).astype(errors.dtype)
-        error, whitener = diagonal(covariance).mean(), jnp.diag(inverse_root(counts))
-    else:
-        root, whitener = cholesky(covariance)
-        error = jnp.exp(2 * jnp.log(diagonal(root)).mean())
+    counts = blocks.seen.sum(axis=(0, 1)).astype(errors.dtype)
+    root, whitener = cholesky(covariance)
+    error, whitener = choose(
+        simulates,
+        (diagonal(covariance).mean(), jnp.diag(inverse_root(counts))),
+        (jnp.exp(2 * jnp.log(diagonal(root)).mean()), whitener),
+    )
     return _Point(fit, jnp.where(jnp.isnan(error), jnp.inf, error), along, whitener)
 
 
@@ -95,14 +104,9 @@ def _step(fit: Fit, normal: Normal, free: Array, damping: Scalar, wall: tuple) -
     return Fit(rebuild(point + move), fit.initial_states - shifts)
 
 
-def refine(
-    fit: Fit, blocks: Blocks, free: Array, iterations: Array, linear: Array, memory: Scalar
-) -> Refined:
-    """Take at most so many steps. If the errors are `linear` in what moves, go all the way.
-
-    `memory` limits the slowest mode's time constant, in lengths of the record.
-    """
-    dtype = blocks.inputs.dtype
+def refine(fit: Fit, blocks: Blocks, aim: Aim, iterations: Array, linear: Array) -> Refined:
+    """Take at most so many steps. If the errors are `linear` in what moves, go all the way."""
+    (free, simulates, memory), dtype = aim, blocks.inputs.dtype
     least, steps = 8 * jnp.finfo(dtype).eps, blocks.seen.size // blocks.seen.shape[-1]
 
     def iterate(carry: tuple) -> tuple:
@@ -111,7 +115,7 @@ def refine(
         wall = _wall(here.fit.model, memory * steps)
 
         def attempt(carry: tuple[_Point, Scalar]) -> tuple[_Point, Scalar]:
-            there = _evaluate(_step(here.fit, normal, free, carry[1], wall), blocks)
+            there = _evaluate(_step(here.fit, normal, free, carry[1], wall), blocks, simulates)
             allowed = linear | is_safely_stable(there.fit.model.loop)
             return there._replace(error=jnp.where(allowed, there.error, jnp.inf)), 4 * carry[1]
 
@@ -122,10 +126,10 @@ def refine(
         )
         better = there.error < here.error
         slight = (there.error > (1 - _NEGLIGIBLE) * here.error) & (damping < _FIRST_DAMPING)
-        here = jax.tree.map(lambda new, old: jnp.where(better, new, old), there, here)
+        here = choose(better, there, here)
         return count + 1, here, jnp.maximum(damping / 20, least), better & ~slight
 
-    start = _evaluate(fit, blocks)
+    start = _evaluate(fit, blocks, simulates)
     damping = jnp.where(linear, least, _FIRST_DAMPING).astype(dtype)
     _, end, _, _ = jax.lax.while_loop(
         lambda carry: (carry[0] < iterations) & carry[3],

@@ -1,7 +1,7 @@
 """First estimates, by Larimore's canonical variate analysis of the past against the future."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -123,7 +123,7 @@ def _analyse(blocks: Blocks, guesses: Array, starts: Array, horizon: int) -> Ana
 
 class Start(NamedTuple):
     model: Predictor
-    strengths: Float[Array, " n"]
+    strengths: Float[Any, " n"]
 
 
 @functools.partial(jax.jit, static_argnames=("order", "m", "p", "feedthrough"))
