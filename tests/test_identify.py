@@ -191,7 +191,8 @@ def test_feedthrough_is_kept_only_if_the_record_shows_it(process, sensor):
         y = outputs(u, process=process, sensor=sensor)
         assert jc.identify(u, y, 3).system.observes == "output"
         assert jc.identify(u, y, 3, feedthrough=True).system.observes == "late output"
-        assert_allclose(jc.identify(u, y + 0.4 * u, 3).system.D, 0.4 * np.eye(2), atol=0.2)
+    y = outputs(process=process, sensor=sensor) + 0.1 * U
+    assert_allclose(jc.identify(U, y, 3).system.D, 0.1 * np.eye(2), atol=0.05)
 
 
 def test_experiments_of_different_lengths_have_their_own_starts():
@@ -273,6 +274,6 @@ def test_it_lowers_for_accelerators_and_refuses_what_cannot_be_traced():
 @pytest.mark.parametrize("name", ["ball_beam", "robot_arm"])
 def test_measured_records_fit_as_well_as_with_the_best_peer(name):
     (order, peers), (u, y, score) = measured.RECORDS[name], measured.split(name)
-    system = jc.identify(u[:, 0], y[:, 0], order).system
+    system = jc.identify(u[:, 0], y[:, 0], order, feedthrough=True).system  # as the peers do
     assert score(system.A, system.B, system.C, system.D) > np.nanmax(peers) - 1
     assert spectral_radius(np.float64(system.A)) < 1

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jaxctrl.base.checks import as_count
@@ -103,13 +104,13 @@ def identify(
     inputs = enough_outputs(inputs, outputs, order or 1)
     inputs, allowed = allowed_orders(layout, inputs, y.width, order)
     blocks = layout.blocks(inputs, outputs, dtype)
-    in_doubt = feedthrough is None and not closed_loop
-    feedthrough = in_doubt or bool(feedthrough)
+    in_doubt = feedthrough is None and not closed_loop and not is_traced(blocks)
+    feedthrough = not closed_loop if feedthrough is None else bool(feedthrough)
 
     attempt = functools.partial(_attempt, blocks, layout, allowed, feedthrough)
     predictor, starts, strengths = _through_gaps(attempt, blocks)
     fit = predictor.fit
-    if in_doubt and not is_traced(fit) and (bare := search.without_feedthrough(predictor, blocks)):
+    if in_doubt and (bare := search.without_feedthrough(predictor, blocks)):
         fit, feedthrough = bare, False
     if not closed_loop:
         growing = _grows(outputs, inputs, quarters(u.ages), 1)
@@ -118,6 +119,8 @@ def identify(
             fit = checked(fit, ~verdict.misled, InputError(_SHOWS_FEEDBACK))
         if is_violated(~verdict.under_feedback):
             warnings.warn(_SEEMS_UNSTABLE, stacklevel=3)
+    if in_doubt:  # a clean record's errors are all rounding, which no test of chance can judge
+        feedthrough = bool(np.abs(np.asarray(fit.model.D)).max() > 100 * jnp.finfo(dtype).eps)
 
     scales = tuple(unit.scale.astype(dtype) for unit in units)
     matrices, covariances, finite = _in_data_units(fit, blocks, *scales)

@@ -53,9 +53,7 @@ def without_feedthrough(full: Refined, blocks: Blocks) -> Fit | None:
     allowed = float(full.error) * np.exp(
         most_by_chance(model.D.size) / np.count_nonzero(blocks.seen)
     )
-    # A clean record's errors are all rounding, which follows no such law.
-    rounding = np.abs(np.asarray(model.D)).max() < np.finfo(model.D.dtype).eps ** 0.5
-    return bare.fit if rounding or float(bare.error) <= allowed else None
+    return bare.fit if float(bare.error) <= allowed else None
 
 
 def best_model(
