@@ -166,12 +166,12 @@ def test_a_bad_element_of_a_batch_fails_alone():
 
     def results(u0, policy, outside):
         own = prefs.HarmModel(model.catalogue, HARMFUL, 2, outside=outside)
-        return prefs.stationary(own, u0, policy).objective, prefs.top_k_policy(own, u0)[0]
+        return prefs.stationary(own, u0, policy).objective, prefs.top_k_policy(own, u0)
 
     batch = [u0, np.nan * u0, u0, u0], [policy, policy, 2 * policy, policy], [1.0, 1, 1, -1]
     objectives, top = jax.jit(jax.vmap(results))(*map(jnp.array, batch))
     assert_array_equal(np.isnan(objectives), [False, True, True, True])
-    assert_array_equal(np.isnan(top[:3]), [False, True, False])
+    assert_array_equal(np.isnan(top[:3]).mean(axis=1), [0, 1, 0])
 
 
 MODEL, U0, POLICY = problem(0)

@@ -131,9 +131,8 @@ def test_a_simulation_continues_exactly():
     noise, users = jc.GaussianNoise(0.01 * np.eye(3)), USERS[:5]
     simulate = partial(prefs.simulate, BIASED, own_lottery, noise=noise, key=KEY, record="states")
     whole, first = simulate(users, steps=6), simulate(users, steps=3)
-    assert_allclose(
-        simulate(users, steps=3, start=first.final).states, whole.states[:, 3:], atol=1e-6
-    )
+    rest = simulate(users, steps=3, start=first.final)
+    assert_allclose(rest.states, whole.states[:, 3:], atol=1e-6)
     with pytest.raises(jc.InputError, match="start must be"):
         simulate(USERS, steps=3, start=first.final)
 

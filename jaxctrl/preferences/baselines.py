@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxctrl.base.errors import nan_unless
 from jaxctrl.base.tracing import compiled
 from jaxctrl.preferences.harm import HarmModel, Policy, Profile, as_model, as_profile, in_one_dtype
 from jaxctrl.preferences.resting import Outcome, came_to_rest, outcome
@@ -37,6 +36,11 @@ def always(model: HarmModel, index: Int[Array, ""]) -> Policy:
     return jax.nn.one_hot(index, len(model.slates), dtype=model.catalogue.dtype)
 
 
+def _always_or_nan(model: HarmModel, index: Int[Array, ""], ok: Bool[Array, ""]) -> Policy:
+    """Not `nan_unless`: XLA turns a product with a mask into a selection, which keeps the zeros."""
+    return jnp.where(ok, always(model, index), jnp.nan)
+
+
 def outcome_of_slate(model: HarmModel, inherent: Profile, slate: Int[Array, " k"]) -> Outcome:
     """The outcome of always showing one slate, at a cost that the others do not add to."""
     return outcome(model.offering(slate[None]), inherent, jnp.ones(1, inherent.dtype))
@@ -52,8 +56,8 @@ def _top_slate(model: HarmModel, profile: Profile) -> Int[Array, ""]:
 
 @compiled
 def _top_k(model: HarmModel, inherent: Profile) -> Policy:
-    policy = always(model, _top_slate(model, inherent))
-    return nan_unless(jnp.isfinite(model.catalogue @ inherent).all(), policy)
+    finite = jnp.isfinite(model.catalogue @ inherent).all()
+    return _always_or_nan(model, _top_slate(model, inherent), finite)
 
 
 @compiled
@@ -70,4 +74,4 @@ def _alternate(model: HarmModel, inherent: Profile) -> tuple[Policy, Bool[Array,
         respond,
         (_top_slate(model, inherent), jnp.zeros(len(model.slates), bool), jnp.bool_(True)),
     )
-    return always(model, index), ok
+    return _always_or_nan(model, index, ok), ok
