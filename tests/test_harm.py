@@ -59,6 +59,15 @@ def test_choice_probabilities_match_the_definition():
     assert_allclose(prefs.choice_probabilities(model, [-500], policy).click, 0.25 / 7, rtol=1e-6)
 
 
+@pytest.mark.parametrize("items", [12, 40])
+def test_the_top_slate_has_the_highest_score_even_where_scores_overflow(items):
+    catalogue, profiles = np.random.default_rng(0).standard_normal((items, 2)), [[1, 2], [-90, 70]]
+    model = prefs.HarmModel(catalogue, np.arange(items) < 2, 2)
+    scores = np.exp(profiles @ catalogue.T)[:, np.array(model.slates)].sum(axis=2)
+    for profile, each in zip(profiles, scores, strict=True):
+        assert_allclose(np.array(prefs.top_k_policy(model, profile)) @ each, each.max(), rtol=1e-5)
+
+
 @pytest.mark.parametrize("scale", [0.3, 1, 3])
 def test_the_stationary_profile_is_where_the_mean_dynamics_end(scale):
     for seed in range(5):

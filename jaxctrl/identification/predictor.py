@@ -136,7 +136,8 @@ def normal_equations(fit: Fit, blocks: Blocks, along: Trace, whitener: Square) -
         (slopes, sums), (block, (states, errors, _)) = carry, given
         parts = states, block.inputs - model.input_offset[None], errors, jnp.ones_like(errors)
         rows = jnp.hstack(parts)[:, entries], errors, block.seen
-        slopes, columns = jax.lax.scan(step, jnp.where(block.opens, fresh, slopes), rows)
+        first = jnp.where(block.opens, fresh, slopes)
+        slopes, columns = hot_loop(lambda: jax.lax.scan(step, first, rows))
         gram = (columns := columns.reshape(-1, width)).T @ columns
         sums = Normal(sums.own.at[block.experiment].add(gram[:n]), sums.shared + gram[n:, n:])
         return (slopes, sums), None

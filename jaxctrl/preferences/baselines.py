@@ -11,6 +11,8 @@ from jaxctrl.preferences.harm import HarmModel, Policy, Profile, as_model, as_pr
 from jaxctrl.preferences.resting import Outcome, came_to_rest, outcome
 from jaxctrl.preferences.sampling import place_of_largest
 
+_FEW_ITEMS = 16  # up to so many for each place on a slate, a product beats looking them up
+
 
 def uniform_policy(model: HarmModel) -> Policy:
     """Every slate equally often."""
@@ -51,7 +53,10 @@ def _top_slate(model: HarmModel, profile: Profile) -> Int[Array, ""]:
     # In units of the highest score on offer, so that those of the rivals are within range.
     offered = jnp.zeros(len(logits) + 1, bool).at[places].set(True)[:-1]
     scores = jnp.exp(logits - logits.max(where=offered, initial=-jnp.inf))
-    return place_of_largest(jnp.where(places < 0, 0, scores[places]).sum(axis=0))
+    if len(logits) > _FEW_ITEMS * len(places):
+        return place_of_largest(jnp.where(places < 0, 0, scores[places]).sum(axis=0))
+    members = jax.nn.one_hot(places, len(logits), dtype=logits.dtype).sum(axis=0)
+    return place_of_largest(members @ jnp.where(offered, scores, 0))
 
 
 @compiled

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 from jaxctrl.analysis.minimise import as_implicit
 from jaxctrl.base.checks import as_series, check_covers, with_shape
 from jaxctrl.base.errors import InputError, checked
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.tracing import cast, choose, compiled, float_dtype
 from jaxctrl.core.cost import Scalar
 from jaxctrl.core.system import Time
@@ -86,7 +87,8 @@ def _replay(user: User, items: Array, ratings: Array, x0: Direction) -> tuple[Ar
     def step(x: Direction, row: tuple[Direction, Time]) -> tuple[Direction, Scalar]:
         return user.step(x, row[0], jnp.zeros_like(x), row[1]), inner(x, row[0])
 
-    last, expected = jax.lax.scan(step, unit(x0), (items, jnp.arange(len(items), dtype=jnp.int32)))
+    rows = items, jnp.arange(len(items), dtype=jnp.int32)
+    last, expected = hot_loop(lambda: jax.lax.scan(step, unit(x0), rows))
     return expected - ratings, last
 
 

@@ -1,6 +1,6 @@
 """Preferences and items as unit vectors."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
@@ -25,17 +25,12 @@ def inner(a: Direction, b: Direction) -> Float[Array, ""]:
     """The inner product, in the form that is quickest over a large batch."""
     if len(a) > _FUSED_SIZE:
         return jnp.dot(a, b, precision="highest")
-    return _folded(jnp.add, a * b)
-
-
-def _folded(combine: Callable[[Array, Array], Array], terms: Direction) -> Float[Array, ""]:
-    """A reduction from zero that fuses with its neighbours."""
-    info = jnp.finfo(terms.dtype)
+    info = jnp.finfo((terms := a * b).dtype)
 
     # The rounding changes nothing, but XLA would hand a plain reduction to a library that is ten
     # times slower on short rows.
     def rounded(x: Array, y: Array) -> Array:
-        return jax.lax.reduce_precision(combine(x, y), info.nexp, info.nmant)
+        return jax.lax.reduce_precision(x + y, info.nexp, info.nmant)
 
     return jax.lax.reduce(terms, np.zeros((), terms.dtype), rounded, (0,))
 
@@ -51,7 +46,8 @@ def unit(vector: Direction) -> Direction:
 def direction(vector: Direction) -> Direction:
     """`unit` for any length. It scales first, so that the squares neither overflow nor vanish."""
     sizes = jnp.abs(jax.lax.stop_gradient(vector))
-    return unit(vector / (sizes.max() if len(sizes) > _FUSED_SIZE else _folded(jnp.maximum, sizes)))
+    largest = sizes.max() if len(sizes) > _FUSED_SIZE else functools.reduce(jnp.maximum, sizes)
+    return unit(vector / largest)
 
 
 def squared_distance(a: Direction, b: Direction) -> Float[Array, ""]:
