@@ -153,7 +153,7 @@ def test_theorem_5_1_regret_grows_as_the_root_of_time_against_an_adversary():
         gpc = jc.paper_gpc(system, cost, steps=T, step_size=0.02 / np.sqrt(T))
         run = jc.rollout(system, gpc, cost, w, steps=T)
         regrets.append(regret(run))
-        if T == lengths[0]:  # each length would compile the search again
+        if lengths[0] == T:  # each length would compile the search again
             assert_allclose(jc.regret(system, run, cost)[-1], regrets[0], rtol=1e-3)
     slope = np.polyfit(np.log(lengths), np.log(regrets), 1)[0]
     assert 0.3 < slope < 0.65

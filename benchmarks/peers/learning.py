@@ -10,7 +10,7 @@ import scipy.linalg
 
 import jaxctrl as jc
 from benchmarks import shared
-from benchmarks.peers.harness import Row, called, close
+from benchmarks.peers.harness import Row, called
 
 
 def cvxpy_robust(A, B, radius):

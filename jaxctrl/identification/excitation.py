@@ -49,7 +49,7 @@ def spherical(key: PRNGKeyArray, steps: int, channels: int = 1) -> Inputs:
 
 @compiled
 def _on_sphere(key: PRNGKeyArray, shape: tuple[int, int]) -> Inputs:
-    draws = _normal(key, shape[::-1])  # a sum along the first axis is the quicker
+    draws = _normal(key, (shape[1], shape[0]))  # a sum along the first axis is the quicker
     return (draws * jax.lax.rsqrt(jnp.mean(draws**2, axis=0, keepdims=True))).T
 
 

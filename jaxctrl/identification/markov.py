@@ -1,5 +1,6 @@
 """Markov parameters by regression on past inputs, for linear and for bilinear outputs."""
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
@@ -129,9 +130,12 @@ def vetted(estimate: Any, verdict: Verdict) -> Any:
     return checked(estimate, verdict.excited, InputError(_NOT_EXCITED))
 
 
-def lagged_regression(record: Record, *options: Any) -> tuple[_Parameters, Verdict]:
+def lagged_regression(
+    record: Record, history: int, factors: Factors, underdetermined: bool
+) -> tuple[_Parameters, Verdict]:
     """`_regression`, with a batch taken in turn: one record's rows stay in a CPU's cache."""
-    return differentiable(in_turn_on_cpu, lambda *data: _regression(*data, *options))(*record)
+    fit = partial(_regression, history=history, factors=factors, underdetermined=underdetermined)
+    return differentiable(in_turn_on_cpu, lambda *data: fit(*data))(*record)
 
 
 def _regression(

@@ -1,6 +1,6 @@
 """A model's errors along a record, and their derivatives in its parameters."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +65,7 @@ def trace(fit: Fit, blocks: Blocks) -> Trace:
         opens, first, rows = block
         return jax.lax.scan(step, jnp.where(opens, first, x), rows)
 
-    rest = np.zeros(len(A), firsts.dtype)
+    rest: Any = np.zeros(len(A), firsts.dtype)
     states = hot_loop(lambda: jax.lax.scan(through, rest, (blocks.opens, firsts, rows))[1])
     predictions = _each_times(C, states) + direct
     return Trace(states, jnp.where(blocks.seen, blocks.outputs - predictions, 0), predictions)

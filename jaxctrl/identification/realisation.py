@@ -69,7 +69,7 @@ def unsupported(order: int) -> InputError:
 
 def realise(
     markov: Float[Array, "history p m"], order: int
-) -> tuple[tuple[Square, Array, Array, Bool, Float[Array, " k"]], Bool[Array, ""]]:
+) -> tuple[tuple[Square, Array, Array, Float[Array, " k"]], Bool[Array, ""]]:
     """A, B, C and the Hankel singular values of `C B, C A B, ...`, and if they show that order."""
     history, p, m = markov.shape
     # The matrix is as near square as it can be, and holds measured parameters only.

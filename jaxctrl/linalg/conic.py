@@ -4,8 +4,9 @@ An affine expression is an array whose first axis holds its constant term and th
 each unknown. NumPy's batched products build these in a small part of a modelling language's time.
 """
 
+import importlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -53,7 +54,7 @@ def minimise_conic(
         semidefinite: symmetric matrices that must be so.
     """
     try:
-        import clarabel
+        clarabel: Any = importlib.import_module("clarabel")  # it has no type stubs
     except ImportError as error:
         raise ImportError("This solves a convex program: install jaxctrl[convex].") from error
     import scipy.sparse  # here, as it is slow to import
@@ -61,7 +62,7 @@ def minimise_conic(
     count = len(objective) - 1
     parts = [scipy.sparse.eye_array(nonnegative, count + 1, k=1)]
     parts += [x.T for x in (*zero, *second_order, *map(_packed, semidefinite))]
-    rows = scipy.sparse.vstack([scipy.sparse.coo_array(part) for part in parts], format="csc")
+    rows: Any = scipy.sparse.vstack([scipy.sparse.coo_array(part) for part in parts], "csc")
     cones = [clarabel.NonnegativeConeT(nonnegative)]
     cones += [clarabel.ZeroConeT(x.shape[1]) for x in zero]
     cones += [clarabel.SecondOrderConeT(x.shape[1]) for x in second_order]

@@ -62,7 +62,7 @@ def simulate(
         record: as in `rollout`. With `()`, only `final` and the totals are kept.
 
     Raises:
-        DivergenceError: a user's run stopped being finite. Under a transformation its `ok` is False.
+        DivergenceError: a user's run stopped being finite. If traced, its `ok` is False instead.
     """
     x0 = as_directions(preferences, "preferences", ("users", as_user(user).state_dim))
     if not isinstance(recommender, Controller):

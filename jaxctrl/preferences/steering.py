@@ -40,7 +40,7 @@ def steering_weights(
     assimilation it becomes the direction of `sum_i a_i q_i`, whose length is the gap. The
     preference converges if the steps decay, and otherwise hovers there.
 
-    The convex program runs on the host, in Clarabel. It works under `jit` and `vmap`, but not `grad`.
+    Clarabel solves the program on the host. It works under `jit` and `vmap`, but not `grad`.
 
     Args:
         user: the dynamics and the catalogue.
