@@ -121,7 +121,8 @@ def usable_record(
             f"steps that have {history} inputs before them and all their outputs. Record more, "
             "shorten history, or pass underdetermined=True. Time is the first axis."
         )
-    return Record(*(x.values.astype(dtype, copy=False) for x in (u, y)), usable, quarters(ages))
+    inputs, outputs = (x.values.astype(dtype, copy=False) for x in (u, y))
+    return Record(inputs, outputs, usable, quarters(ages))
 
 
 def vetted(estimate: Any, verdict: Verdict) -> Any:
