@@ -274,6 +274,6 @@ def test_it_lowers_for_accelerators_and_refuses_what_cannot_be_traced():
 @pytest.mark.parametrize("name", ["ball_beam", "robot_arm"])
 def test_measured_records_fit_as_well_as_with_the_best_peer(name):
     (order, peers), (u, y, score) = measured.RECORDS[name], measured.split(name)
-    system = jc.identify(u[:, 0], y[:, 0], order, feedthrough=True).system  # as the peers do
+    system = jc.identify(u[:, 0], y[:, 0], order).system
     assert score(system.A, system.B, system.C, system.D) > np.nanmax(peers) - 1
     assert spectral_radius(np.float64(system.A)) < 1

@@ -25,15 +25,70 @@ _ONE_KERNEL = '{xla_cpu_small_call = "true", inlineable = "false"}'
 _LONGEST_REDUCTION = 2**12 - 1
 _LARGEST_ARITHMETIC = 2**15  # XLA shares a larger operation among the cores
 _PLAIN = frozenset(
-    """
-    abs add and atan2 bitcast_convert broadcast_in_dim case cbrt ceil clamp compare concatenate
-    constant convert cosine divide dynamic_slice dynamic_update_slice erf erf_inv exponential
-    exponential_minus_one floor gather iota is_finite log log_plus_one logistic maximum minimum
-    multiply negate not optimization_barrier or pad power remainder reshape return reverse
-    round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic
-    shift_right_logical sign sine slice sqrt square subtract tan tanh transpose while xor call
-""".split()
-)  # noqa: SIM905
+    [
+        "abs",
+        "add",
+        "and",
+        "atan2",
+        "bitcast_convert",
+        "broadcast_in_dim",
+        "case",
+        "cbrt",
+        "ceil",
+        "clamp",
+        "compare",
+        "concatenate",
+        "constant",
+        "convert",
+        "cosine",
+        "divide",
+        "dynamic_slice",
+        "dynamic_update_slice",
+        "erf",
+        "erf_inv",
+        "exponential",
+        "exponential_minus_one",
+        "floor",
+        "gather",
+        "iota",
+        "is_finite",
+        "log",
+        "log_plus_one",
+        "logistic",
+        "maximum",
+        "minimum",
+        "multiply",
+        "negate",
+        "not",
+        "optimization_barrier",
+        "or",
+        "pad",
+        "power",
+        "remainder",
+        "reshape",
+        "return",
+        "reverse",
+        "round_nearest_afz",
+        "round_nearest_even",
+        "rsqrt",
+        "select",
+        "shift_left",
+        "shift_right_arithmetic",
+        "shift_right_logical",
+        "sign",
+        "sine",
+        "slice",
+        "sqrt",
+        "square",
+        "subtract",
+        "tan",
+        "tanh",
+        "transpose",
+        "while",
+        "xor",
+        "call",
+    ]
+)
 
 
 def hot_loop(loop: Callable[[], Result], *, in_turn: bool = False) -> Result:

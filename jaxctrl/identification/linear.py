@@ -35,6 +35,7 @@ from jaxctrl.identification.order import (
 from jaxctrl.identification.predictor import Fit, trace
 from jaxctrl.identification.records import read_pair, working_dtype
 from jaxctrl.identification.refinement import Refined, error_covariance
+from jaxctrl.identification.verdict import judge
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.noise import GaussianNoise
 
@@ -110,10 +111,12 @@ def identify(
     attempt = functools.partial(_attempt, blocks, layout, allowed, feedthrough)
     predictor, starts, strengths = _through_gaps(attempt, blocks)
     fit = predictor.fit
-    if in_doubt and (bare := search.without_feedthrough(predictor, blocks)):
-        fit, feedthrough = bare, False
     if not closed_loop:
         growing = _grows(outputs, inputs, quarters(u.ages), 1)
+        # Under feedback the predictor is not the model returned, so it is no judge of D.
+        is_judge = in_doubt and not judge(fit, blocks, layout, growing).under_feedback
+        if is_judge and (bare := search.without_feedthrough(predictor, blocks)):
+            fit, feedthrough = bare, False
         fit, verdict = search.best_model(starts, fit, blocks, layout, feedthrough, growing)
         if closed_loop is None:
             fit = checked(fit, ~verdict.misled, InputError(_SHOWS_FEEDBACK))
