@@ -92,7 +92,7 @@ def others(system, sensed, cost):
         jc.around(system, jc.GPC, cost, x=[1, 0], memory=2),
         jc.lqr(system, cost),
         jc.hinf(system, cost, level=100),
-        jc.PID(1.0, 0.1, 0.1),
+        jc.PID(1.0, 0.1, 0.1, dt=1),
         jc.OpenLoop(np.zeros((3, 1))),
         jc.DisturbanceActionController(system, np.ones((1, 2)), np.ones((2, 1, 2))),
         jc.AdaptiveLQR(np.zeros((1, 2)), cost, jax.random.key(0)),

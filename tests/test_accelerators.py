@@ -115,7 +115,7 @@ def models(A):
     chosen = jc.AdversarialCost(lambda z, x, u: x @ A @ z, lambda z, x, u, t: x, A[0])
     plant = jc.NonlinearSystem(lambda x, u, t, A: A @ jnp.sin(x) + u, N, N, params=A)
     controllers = [
-        jc.PID(A, A, A),
+        jc.PID(A, A, A, dt=1),
         jc.OpenLoop(W),
         jc.DisturbanceActionController(system, A, A[None]),
         jc.ModuleController(eqx.nn.Linear(N, N, key=KEY)),

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -53,6 +56,12 @@ def test_a_refused_step_loses_nothing():
             driver.step(observation)
     assert_array_equal(driver.step([2, 1], cost=cost), twin.step([2, 1], cost=cost))
     assert driver.t == 1
+
+
+def test_a_copy_goes_on_as_the_original_does():
+    driver = jc.Driver(jc.lqr(*integrator()), [1, 0])
+    twins = copy.deepcopy(driver), pickle.loads(pickle.dumps(driver))
+    assert_array_equal([twin.step([2, 1]) for twin in twins], [driver.step([2, 1])] * 2)
 
 
 def test_a_driver_stops_where_its_cost_does():

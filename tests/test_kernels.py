@@ -54,6 +54,23 @@ def test_arguments_that_the_compiler_simplifies_away_do_no_harm():
     assert_allclose(jax.jit(grown)(jnp.arange(3.0), jnp.ones(3)), [0, 1, 32])
 
 
+def test_a_long_inner_product_is_left_to_the_library():
+    assert jax.jit(lambda x: hot_loop(lambda: x @ (2 * x)))(jnp.ones(5000)) == 10_000
+
+
+def test_a_batch_in_turn_has_a_gradient_though_some_results_do_not_vary_in_it():
+    def run(rate, rows):
+        def step(carry, row):
+            return (carry[0] + 1, rate * carry[1] + row), carry[1]
+
+        return hot_loop(lambda: jax.lax.scan(step, (0, jnp.zeros(2)), rows), in_turn=True)
+
+    def total(rate):
+        return jax.vmap(jax.jit(run), (None, 0))(rate, jnp.ones((5, 3, 2)))[1].sum()
+
+    assert jax.grad(total)(0.5) == 10
+
+
 def test_a_revision_reaches_only_the_runs_that_ask_for_it():
     def maybe_squared(x):
         return revised(x > 0, lambda y: x * y, x)

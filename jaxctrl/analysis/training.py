@@ -95,8 +95,8 @@ def train(
         "Start from one that stabilises the plant, or use shorter runs or smaller steps."
     )
     flat = InputError(
-        "The gradient was zero throughout, so nothing was trained. Excite the plant with w or x0 for "
-        "more than one step, and start from a controller whose actions are not all on their limits."
+        "The gradient was zero throughout, so nothing was trained. Excite the plant with w or x0 "
+        "for more than one step, and start from a controller whose actions are not all at a limit."
     )
     parameters, costs = checked(checked((parameters, costs), ok, error), felt, flat)
     return Training(build(parameters), parameters, costs, diverged)

@@ -67,8 +67,10 @@ def nan_unless(ok: ArrayLike, tree: Tree) -> Tree:
     def mark(leaf: Any) -> Any:
         if not eqx.is_inexact_array(leaf):
             return leaf
-        # A product, because a selection would give a failed result a gradient of zero.
-        return leaf * jnp.where(ok, 1, jnp.nan).astype(jnp.result_type(leaf))
+        # A product, because a selection would give a failed result a gradient of zero. And a sum,
+        # because XLA turns a product with a mask into a selection.
+        factor = jnp.where(ok, 1, jnp.nan).astype(jnp.result_type(leaf))
+        return leaf * factor + (factor - 1)
 
     return jax.tree.map(mark, tree)
 

@@ -59,6 +59,10 @@ class Joined:
         )
         return Flat(tuple(arrays), rest).tree()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of a structure would hold copies of Equinox's sentinels, and be broken.
+        return Joined.of, (self.tree(),)
+
 
 @functools.lru_cache(maxsize=256)
 def _interned(value: Any) -> Any:

@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
+from jax.core import eval_jaxpr
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir
 
-from jaxctrl.base.tracing import differentiable, in_turn_on_cpu
+from jaxctrl.base.tracing import differentiable, in_turn_if_alone
 
 Result = TypeVar("Result")
 
@@ -24,71 +25,14 @@ _TAGS = "mhlo.frontend_attributes"
 _ONE_KERNEL = '{xla_cpu_small_call = "true", inlineable = "false"}'
 _LONGEST_REDUCTION = 2**12 - 1
 _LARGEST_ARITHMETIC = 2**15  # XLA shares a larger operation among the cores
-_PLAIN = frozenset(
-    [
-        "abs",
-        "add",
-        "and",
-        "atan2",
-        "bitcast_convert",
-        "broadcast_in_dim",
-        "case",
-        "cbrt",
-        "ceil",
-        "clamp",
-        "compare",
-        "concatenate",
-        "constant",
-        "convert",
-        "cosine",
-        "divide",
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "erf",
-        "erf_inv",
-        "exponential",
-        "exponential_minus_one",
-        "floor",
-        "gather",
-        "iota",
-        "is_finite",
-        "log",
-        "log_plus_one",
-        "logistic",
-        "maximum",
-        "minimum",
-        "multiply",
-        "negate",
-        "not",
-        "optimization_barrier",
-        "or",
-        "pad",
-        "power",
-        "remainder",
-        "reshape",
-        "return",
-        "reverse",
-        "round_nearest_afz",
-        "round_nearest_even",
-        "rsqrt",
-        "select",
-        "shift_left",
-        "shift_right_arithmetic",
-        "shift_right_logical",
-        "sign",
-        "sine",
-        "slice",
-        "sqrt",
-        "square",
-        "subtract",
-        "tan",
-        "tanh",
-        "transpose",
-        "while",
-        "xor",
-        "call",
-    ]
-)
+_PLAIN = """
+    abs add and atan2 bitcast_convert broadcast_in_dim case cbrt ceil clamp compare concatenate
+    constant convert cosine divide dynamic_slice dynamic_update_slice erf erf_inv exponential
+    exponential_minus_one floor gather iota is_finite log log_plus_one logistic maximum minimum
+    multiply negate not optimization_barrier or pad power remainder reshape return reverse
+    round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic
+    shift_right_logical sign sine slice sqrt square subtract tan tanh transpose while xor call
+"""
 
 
 def hot_loop(loop: Callable[[], Result], *, in_turn: bool = False) -> Result:
@@ -97,15 +41,13 @@ def hot_loop(loop: Callable[[], Result], *, in_turn: bool = False) -> Result:
     With `in_turn`, a CPU takes the members of a `vmap` one by one, so each skips its own branches.
     """
     traced, shapes = jax.make_jaxpr(loop, return_shape=True)()
-    call = jax.jit(lambda inputs: jax.core.eval_jaxpr(traced.jaxpr, inputs))
+    call = jax.jit(lambda inputs: eval_jaxpr(traced.jaxpr, inputs))
 
     def kernel(inputs: list[Any]) -> list[Any]:
         outputs = call([_edge.bind(x, is_exit=False) for x in inputs])
         return [_edge.bind(x, is_exit=True) for x in outputs]
 
-    # A batch that is spread over devices has to stay a batch.
-    is_serial = in_turn and jax.device_count() == 1
-    outputs = (differentiable(in_turn_on_cpu, kernel) if is_serial else kernel)(list(traced.consts))
+    outputs = (differentiable(in_turn_if_alone, kernel) if in_turn else kernel)(list(traced.consts))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
@@ -196,13 +138,15 @@ def _fits(operation: Any) -> bool:
         case "dot_general":
             (fewer, more), (size,) = sorted(_sizes(operation.operands)), _sizes(operation.results)
             axes = str(operation.attributes["dot_dimension_numbers"])
-            return "contracting" not in axes or ("batching" not in axes and more == fewer * size)
+            with_vector = "batching" not in axes and more == fewer * size
+            is_long_reduction = size == 1 and more > _LONGEST_REDUCTION
+            return "contracting" not in axes or (with_vector and not is_long_reduction)
         case "reduce":
             return max(_sizes(operation.operands)) <= _LONGEST_REDUCTION
         case "add" | "multiply":
             return max(_sizes(operation.results)) <= _LARGEST_ARITHMETIC
         case name:
-            return name in _PLAIN
+            return name in _PLAIN.split()
 
 
 def _name(operation: Any) -> str:

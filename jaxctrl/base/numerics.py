@@ -17,7 +17,7 @@ class RunningSum(NamedTuple):
     def zeros(cls, shape: tuple[int, ...], dtype: jnp.dtype) -> "RunningSum":
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
-    def scaled(self, factor: ArrayLike) -> "RunningSum":
+    def scaled(self, factor: Array | float) -> "RunningSum":
         return RunningSum(factor * self.total, factor * self.lost)
 
     def add(self, term: Array) -> "RunningSum":

@@ -175,8 +175,21 @@ def in_turn_on_cpu(function: Callable[..., Result]) -> Callable[..., Result]:
     return wrapped
 
 
+def in_turn_if_alone(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`in_turn_on_cpu`, unless there are several devices, over which a batch may be spread."""
+    return in_turn_on_cpu(function) if jax.device_count() == 1 else function
+
+
 def differentiable(wrap: Callable, function: Callable[..., Result]) -> Callable[..., Result]:
     """`wrap(function)`, with the derivatives of the function itself."""
     wrapped = jax.custom_jvp(lambda *args: wrap(function)(*args))
-    wrapped.defjvp(precise(functools.partial(jax.jvp, function)))
+
+    @wrapped.defjvp
+    @precise
+    def _(primals: tuple, tangents: tuple) -> tuple[Result, Result]:
+        result, change = jax.jvp(function, primals, tangents)
+        # Under `vmap` this must batch the same results as the wrapped call, on the same axis.
+        batched_alike = wrap(lambda *_: jnp.bool_(True))(*constant(primals))
+        return choose(batched_alike, result, result), change
+
     return wrapped

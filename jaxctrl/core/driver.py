@@ -52,10 +52,9 @@ class Driver:
         self._limit, t = controller.steps, as_count(t, "t")
         check_covers(t, {"controller": self._limit})
         self._dtype = float_dtype((controller, seen))
-        self._controller, *first = _first(
-            controller, controller_state, seen, np.int32(t), self._dtype
-        )
-        self._commit(t, *first)
+        first = _first(controller, controller_state, seen, np.int32(t), self._dtype)
+        self._controller, u, turn = first
+        self._commit(t, u, turn)
 
     @property
     def controller_state(self) -> PyTree:

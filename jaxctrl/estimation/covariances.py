@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.schedules import scan_schedule
-from jaxctrl.base.tracing import in_any_run, in_turn_on_cpu, only_if, precise
+from jaxctrl.base.tracing import in_any_run, in_turn_if_alone, only_if, precise
 from jaxctrl.estimation.step import (
     Correction,
     Spread,
@@ -100,8 +100,7 @@ def _without_roots(stages: tuple[_Stage, ...]) -> tuple[_Stage, ...]:
 
 def _each(steps: int, report: Report, keep: Callable) -> Callable[[Model, Seen], Any]:
     """`_sweeps`. A CPU takes a batch's members in turn, so that each rests as soon as it can."""
-    sweeps = functools.partial(_sweeps, steps=steps, report=report, keep=keep)
-    return in_turn_on_cpu(sweeps) if jax.device_count() == 1 else sweeps
+    return in_turn_if_alone(functools.partial(_sweeps, steps=steps, report=report, keep=keep))
 
 
 def _sweeps(model: Model, seen: Seen, steps: int, report: Report, keep: Callable) -> Any:

@@ -38,8 +38,8 @@ _Parameters = tuple[Array, Array, Array]
 class Record(NamedTuple):
     inputs: Float[Array, "T m"]
     outputs: Float[Array, "T p"]
-    usable: Bool[Array, " T"]
-    quarter: Int[Array, " T"]
+    usable: Bool[Array | np.ndarray, " T"]
+    quarter: Int[Array | np.ndarray, " T"]
 
 
 class Verdict(NamedTuple):

@@ -14,6 +14,7 @@ from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.core.disturbance import Disturbance, Signal, required_key
 from jaxctrl.core.system import Action, Observation, State, Time
 from jaxctrl.linalg.covariance import covariance_root, is_semidefinite
+from jaxctrl.models import draws
 
 
 class GaussianNoise(Disturbance):
@@ -97,8 +98,7 @@ class _Sampler(Disturbance):
         if getattr(self, name) is None:
             return mean
         root = with_shape(at_step(getattr(self, name), 2, t), name, mean.shape * 2)
-        draw = jax.random.normal(jax.random.fold_in(key, t), mean.shape, mean.dtype)
-        return mean + times(root, draw)
+        return mean + times(root, draws.normal(key, t, mean))
 
     def step(self, state: Any, zero: Signal, x: State, u: Action, t: Time) -> tuple[Signal, PyTree]:
         return self._add("process", state[0], zero, t), state

@@ -38,11 +38,6 @@ def always(model: HarmModel, index: Int[Array, ""]) -> Policy:
     return jax.nn.one_hot(index, len(model.slates), dtype=model.catalogue.dtype)
 
 
-def _always_or_nan(model: HarmModel, index: Int[Array, ""], ok: Bool[Array, ""]) -> Policy:
-    """Not `nan_unless`: XLA turns a product with a mask into a selection, which keeps the zeros."""
-    return jnp.where(ok, always(model, index), jnp.nan)
-
-
 def outcome_of_slate(model: HarmModel, inherent: Profile, slate: Int[Array, " k"]) -> Outcome:
     """The outcome of always showing one slate, at a cost that the others do not add to."""
     return outcome(model.offering(slate[None]), inherent, jnp.ones(1, inherent.dtype))
@@ -62,7 +57,7 @@ def _top_slate(model: HarmModel, profile: Profile) -> Int[Array, ""]:
 @compiled
 def _top_k(model: HarmModel, inherent: Profile) -> Policy:
     finite = jnp.isfinite(model.catalogue @ inherent).all()
-    return _always_or_nan(model, _top_slate(model, inherent), finite)
+    return nan_unless(finite, always(model, _top_slate(model, inherent)))
 
 
 @compiled
@@ -79,4 +74,4 @@ def _alternate(model: HarmModel, inherent: Profile) -> tuple[Policy, Bool[Array,
         respond,
         (_top_slate(model, inherent), jnp.zeros(len(model.slates), bool), jnp.bool_(True)),
     )
-    return _always_or_nan(model, index, ok), ok
+    return nan_unless(ok, always(model, index)), ok

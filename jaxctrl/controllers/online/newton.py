@@ -135,7 +135,7 @@ class NewtonLearner(Learner):
         ), held
 
     def _priors(self, age: Scalar, unexplained: Scalar, pulled: Array) -> Float[Array, "2 d"]:
-        """The ridges, in steps of data. They grow with the noise, and with the lag up to a point."""
+        """The ridges, in steps of data. They grow with the noise and, at first, the lag."""
         ranks = jnp.asarray([self.ranks], age.dtype)
         steps = jnp.minimum(age, jnp.asarray(MEMORIES, age.dtype))[:, None]
         # If the cost is least at the origin, an offset can only fit the disturbance's mean, which
