@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxctrl.base.errors import nan_unless
 from jaxctrl.base.tracing import compiled
 from jaxctrl.preferences.harm import HarmModel, Policy, Profile, as_model, as_profile, in_one_dtype
 from jaxctrl.preferences.resting import Outcome, came_to_rest, outcome
