@@ -24,7 +24,11 @@ def as_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> Fl
     A scalar stands for an array whose axes all have length one. NaN and infinity are refused,
     but for what `allow` names.
     """
-    return jnp.asarray(read_array(value, name, *shapes, allow=allow))
+    array = read_array(value, name, *shapes, allow=allow)
+    return array if isinstance(array, Array) else _to_device(array)
+
+
+_to_device = jax.jit(lambda array: array)  # quicker than `jnp.asarray`
 
 
 def read_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> Any:

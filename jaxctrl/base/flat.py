@@ -24,12 +24,14 @@ class Flat:
     @classmethod
     def of(cls, tree: Any) -> "Flat":
         leaves, structure = jax.tree.flatten(tree)
-        others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
-        return cls(tuple(filter(eqx.is_array, leaves)), _interned((structure, others)))
+        # With its type, as 1 equals 1.0 and True.
+        others = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
+        arrays = tuple(leaf for leaf, other in zip(leaves, others, strict=True) if other is None)
+        return cls(arrays, (structure, others))
 
     def tree(self) -> Any:
         (structure, others), arrays = self.rest, iter(self.arrays)
-        return jax.tree.unflatten(structure, [next(arrays) if x is None else x for x in others])
+        return jax.tree.unflatten(structure, [next(arrays) if x is None else x[1] for x in others])
 
 
 @jax.tree_util.register_dataclass

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from jaxctrl.base.errors import InputError, is_traced
+from jaxctrl.base.flat import Flat
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
@@ -31,7 +32,20 @@ def precise(function: Callable[Args, Result]) -> Callable[Args, Result]:
 
 def compiled(function: Callable[Args, Result]) -> Callable[Args, Result]:
     """Compile once per shape, with full-precision products."""
-    return eqx.filter_jit(precise(function))
+
+    # Like `eqx.filter_jit`, whose own overhead is most of the time of a small eager call.
+    def flat_function(flat: Flat) -> Flat:
+        args, kwargs = flat.tree()
+        return Flat.of(precise(function)(*args, **kwargs))
+
+    flat_function.__name__ = getattr(function, "__name__", "compiled")
+    call = jax.jit(flat_function)
+
+    @functools.wraps(function)
+    def wrapper(*args: Args.args, **kwargs: Args.kwargs) -> Result:
+        return call(Flat.of((args, kwargs))).tree()
+
+    return wrapper
 
 
 def settled(function: Callable[Args, Result]) -> Callable[Args, Result]:
