@@ -194,8 +194,17 @@ def in_turn_if_alone(function: Callable[..., Result]) -> Callable[..., Result]:
     return in_turn_on_cpu(function) if jax.device_count() == 1 else function
 
 
+def shortcut(
+    quick: Callable[..., Result], function: Callable[..., Result]
+) -> Callable[..., Result]:
+    """`quick`, with the derivatives of a function that gives the same result."""
+    wrapped = jax.custom_jvp(lambda *args: quick(*args))
+    wrapped.defjvp(precise(functools.partial(jax.jvp, function)))
+    return wrapped
+
+
 def differentiable(wrap: Callable, function: Callable[..., Result]) -> Callable[..., Result]:
-    """`wrap(function)`, with the derivatives of the function itself."""
+    """A `shortcut` by `wrap(function)`, where `wrap` changes how a `vmap` is run."""
     wrapped = jax.custom_jvp(lambda *args: wrap(function)(*args))
 
     @wrapped.defjvp

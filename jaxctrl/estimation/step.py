@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.numerics import inverse_root, symmetric, times
-from jaxctrl.base.tracing import differentiable, precise
+from jaxctrl.base.tracing import precise, shortcut
 from jaxctrl.linalg.covariance import covariance_root, narrowed
 from jaxctrl.linalg.dense import Square, cholesky, cholesky_turn, diagonal, product
 
 # Up to this size a step holds no library call, so that a record's steps can be one CPU kernel.
 _SMALL_STATE = 12
-_product = differentiable(lambda f: functools.partial(f, most_terms=_SMALL_STATE), product)
+_product = shortcut(functools.partial(product, most_terms=_SMALL_STATE), product)
 
 
 class Spread(NamedTuple):

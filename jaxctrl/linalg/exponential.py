@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxctrl.base.errors import nan_unless
-from jaxctrl.base.tracing import differentiable, when
+from jaxctrl.base.tracing import shortcut, when
 from jaxctrl.linalg.dense import Square, diagonal, product
 
 # Twenty terms of the series reach float64's rounding for a norm of up to 1.4.
@@ -57,4 +57,4 @@ def _squared_in_a_loop(split: Split, count: Int[Array, ""]) -> Split:
     return jax.lax.fori_loop(0, jnp.minimum(count, _MOST_SQUARINGS), lambda _, X: _square(X), split)
 
 
-_squared = differentiable(lambda _: _squared_in_a_loop, _squared_in_a_scan)
+_squared = shortcut(_squared_in_a_loop, _squared_in_a_scan)
