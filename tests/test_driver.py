@@ -42,10 +42,13 @@ def test_a_rig_reveals_costs_without_compiling_again(x64, compilations):
     assert not compilations
 
 
-def test_the_applied_action_is_what_the_controller_learns_from():
+def test_the_applied_action_is_what_the_controller_learns_from(compilations):
     driver = jc.Driver(jc.GPC(*integrator()), [5, 0])
     driver.step([5.25, -0.5], applied=-0.5)
     assert_array_equal(driver.controller_state.recall.recent[:2], [0.25, 0])
+    compilations.clear()
+    driver.step([4, -1])
+    assert not compilations, "only the first step compiles"
 
 
 def test_a_refused_step_loses_nothing():

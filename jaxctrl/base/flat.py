@@ -44,15 +44,15 @@ class Joined:
 
     @classmethod
     def of(cls, tree: Any) -> "Joined":
-        flat, places = Flat.of(tree), {}
+        flat, places = Flat.of(tree), []
         pieces: dict[str, list[Array]] = {}
-        for identity, array in {id(array): jnp.asarray(array) for array in flat.arrays}.items():
+        for array in map(jnp.asarray, flat.arrays):
             group = str(array.dtype if array.size <= _WORTH_COPYING else len(places))
             kin = pieces.setdefault(group, [])
-            places[identity] = group, sum(map(len, kin)), array.shape
+            places.append((group, sum(map(len, kin)), array.shape))
             kin.append(array.ravel())
         vectors = {group: jnp.concatenate(kin) for group, kin in pieces.items()}
-        return cls(vectors, _interned((flat.rest, tuple(places[id(x)] for x in flat.arrays))))
+        return cls(vectors, _interned((flat.rest, tuple(places))))
 
     def tree(self) -> Any:
         rest, places = self.rest

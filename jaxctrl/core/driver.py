@@ -102,15 +102,15 @@ class _Turn(NamedTuple):
     t: Time
     seen: Observation | None
     action: Action
-    before: PyTree
-    acted: PyTree
+    states: tuple[PyTree, ...]  # before acting and, if that changed it, after
 
 
 def _begin(
     controller: Controller, state: PyTree, seen: Observation | None, t: Time, dtype: jnp.dtype
 ) -> tuple[Action, Joined]:
     u, acted = command(controller, state, seen, t, dtype, (controller.dims or (0, "m"))[1])
-    return u, Joined.of(jax.tree.map(jnp.asarray, _Turn(t, seen, u, state, acted)))
+    turn = _Turn(t, seen, u, (state,) if acted is state else (state, acted))
+    return u, Joined.of(jax.tree.map(jnp.asarray, turn))
 
 
 @compiled
@@ -131,7 +131,7 @@ def _next(own: Joined, joined: Joined, report: Array, cost: Flat | None) -> tupl
         seen, next_seen = (observation, None) if last.seen is None else (last.seen, observation)
         charged = None if cost is None else cast(cost.tree(), report.dtype)
         feedback = Feedback(last.t, seen, applied, next_seen, charged, revealed=cost is not None)
-        state = controller.update(last.acted, feedback)
+        state = controller.update(last.states[-1], feedback)
         return _begin(controller, state, next_seen, last.t + 1, report.dtype)
 
     return hot_loop(turn)
@@ -139,4 +139,4 @@ def _next(own: Joined, joined: Joined, report: Array, cost: Flat | None) -> tupl
 
 @jax.jit
 def _learned(joined: Joined) -> PyTree:
-    return joined.tree().before
+    return joined.tree().states[0]
