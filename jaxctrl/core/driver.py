@@ -1,5 +1,6 @@
 """Drive a controller one step at a time, against a plant outside JAX."""
 
+import time
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,8 @@ from jaxctrl.base.tracing import cast, compiled, float_dtype, precise
 from jaxctrl.core.controller import Controller, Feedback, check_controller, command, starting_state
 from jaxctrl.core.cost import as_any_cost
 from jaxctrl.core.system import Action, Observation, Time
+
+_POLLING = 2e-4  # seconds
 
 
 class Driver:
@@ -87,6 +90,10 @@ class Driver:
         return self.action
 
     def _commit(self, t: int, u: Action, turn: Joined) -> None:
+        # Going to sleep and being woken can take longer than the step itself.
+        deadline = time.perf_counter() + _POLLING
+        while not u.is_ready() and time.perf_counter() < deadline:
+            pass
         action = np.array(u)
         if not np.isfinite(action).all():
             raise DivergenceError(
