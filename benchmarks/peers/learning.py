@@ -62,7 +62,9 @@ def adaptive_rows(rng, runs, steps, n, m):
     cost, w = shared.unit_cost(system), rng.standard_normal((runs, steps, n), np.float32)
     adaptive = jc.AdaptiveLQR(np.zeros((m, n)), cost, jax.random.key(0))
     total, size = partial(shared.total, system, adaptive, cost), f"T={steps} n={n} m={m}"
-    peers = {"NumPy": partial(numpy_adaptive, rng, *map(np.float64, (system.A, system.B)), w)}
+    peers = {
+        "NumPy": partial(numpy_adaptive, *rng.spawn(1), *map(np.float64, (system.A, system.B)), w)
+    }
 
     def agree(ours, theirs):
         return np.median(ours) < 1.1 * np.median(theirs)
@@ -157,7 +159,9 @@ def belief_rows(rng, kind, way, steps, n, m, p, runs=1):
     }
     size = f"{f'{runs} x ' if runs > 1 else ''}T={steps} n={n} m={m} p={p}"
     peers = {"plain JAX": ways[way](plain)}
-    yield Row(kind.__name__, way, size, ways[way](ours), peers, 0.3 if plans else 2e-2)
+    # A long run of this loop is chaotic: rounding alone can move its cost by a tenth.
+    agree = 0.3 if plans or steps > 100 else 2e-2
+    yield Row(kind.__name__, way, size, ways[way](ours), peers, agree)
 
 
 def numpy_two_step(system, actions):
