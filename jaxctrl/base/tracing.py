@@ -32,11 +32,12 @@ def precise(function: Callable[Args, Result]) -> Callable[Args, Result]:
 
 def compiled(function: Callable[Args, Result]) -> Callable[Args, Result]:
     """Compile once per shape, with full-precision products."""
+    in_full: Callable[..., Result] = precise(function)
 
     # Like `eqx.filter_jit`, whose own overhead is most of the time of a small eager call.
     def flat_function(flat: Flat) -> Flat:
         args, kwargs = flat.tree()
-        return Flat.of(precise(function)(*args, **kwargs))
+        return Flat.of(in_full(*args, **kwargs))
 
     flat_function.__name__ = getattr(function, "__name__", "compiled")
     call = jax.jit(flat_function)

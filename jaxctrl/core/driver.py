@@ -89,7 +89,7 @@ class Driver:
         self._commit(self.t + 1, *_next(self._controller, self._turn, report, revealed))
         return self.action
 
-    def _commit(self, t: int, u: Action, turn: Joined) -> None:
+    def _commit(self, t: int, u: Any, turn: Joined) -> None:
         # Going to sleep and being woken can take longer than the step itself.
         deadline = time.perf_counter() + _POLLING
         while not u.is_ready() and time.perf_counter() < deadline:
