@@ -59,6 +59,20 @@ def test_choice_probabilities_match_the_definition():
     assert_allclose(prefs.choice_probabilities(model, [-500], policy).click, 0.25 / 7, rtol=1e-6)
 
 
+def test_many_slates_give_the_same_choices_and_slopes_at_any_size_of_score():
+    model, u0, policy = problem(0)
+    profiles, nudge = np.array([[0.1], [3], [8], [150]]) * u0 / np.linalg.norm(u0), [1e-6, 0]
+
+    def items(u):
+        return jax.jvp(lambda u: prefs.choice_probabilities(model, u, policy).items, (u,), (unit,))
+
+    unit = jnp.array([1.0, 0])
+    found, slopes = jax.jit(jax.vmap(items))(profiles)
+    expected, nudged = (probabilities(model, u, policy)[0] for u in (profiles, profiles + nudge))
+    assert_allclose(found, expected, atol=1e-5)
+    assert_allclose(slopes, (nudged - expected) / 1e-6, atol=1e-4)
+
+
 @pytest.mark.parametrize("items", [12, 40])
 def test_the_top_slate_has_the_highest_score_even_where_scores_overflow(items):
     catalogue, profiles = np.random.default_rng(0).standard_normal((items, 2)), [[1, 2], [-90, 70]]

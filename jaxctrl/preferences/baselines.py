@@ -8,7 +8,15 @@ from jaxtyping import Array, Bool, Int
 
 from jaxctrl.base.errors import nan_unless
 from jaxctrl.base.tracing import compiled
-from jaxctrl.preferences.harm import HarmModel, Policy, Profile, as_model, as_profile, in_one_dtype
+from jaxctrl.preferences.harm import (
+    HarmModel,
+    Policy,
+    Profile,
+    as_model,
+    as_profile,
+    in_one_dtype,
+    membership,
+)
 from jaxctrl.preferences.resting import Outcome, came_to_rest, outcome
 from jaxctrl.preferences.sampling import place_of_largest
 
@@ -51,8 +59,7 @@ def _top_slate(model: HarmModel, profile: Profile) -> Int[Array, ""]:
     scores = jnp.exp(logits - logits.max(where=offered, initial=-jnp.inf))
     if len(logits) > _FEW_ITEMS * len(places):
         return place_of_largest(jnp.where(places < 0, 0, scores[places]).sum(axis=0))
-    members = jax.nn.one_hot(places, len(logits), dtype=logits.dtype).sum(axis=0)
-    return place_of_largest(members @ jnp.where(offered, scores, 0))
+    return place_of_largest(membership(model) @ jnp.where(offered, scores, 0))
 
 
 @compiled

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxctrl.base.checks import as_array, as_count, as_positive, read_array
 from jaxctrl.base.errors import InputError, checked, is_traced
-from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
+from jaxctrl.base.tracing import cast, compiled, float_dtype, settled, when
 from jaxctrl.core.cost import Scalar
 from jaxctrl.preferences.sampling import as_distribution
 
@@ -20,7 +20,8 @@ Profile = Float[Array, " d"]
 Policy = Float[Array, " slates"]
 
 _MOST_SLATES = 10**6
-_SMALL_TABLE = 2**14
+_SMALL_TABLE = 2**16  # of slates by items; up to here a product beats looking items up
+_LARGEST_MARGIN = 15  # a score's logarithm, whose second derivative float32 must still hold
 
 
 class HarmModel(eqx.Module):
@@ -155,18 +156,28 @@ def responses(
 @compiled
 def choices(model: HarmModel, profile: Profile, policy: Policy) -> Choices:
     """`choice_probabilities` for arguments that have been checked."""
-    clicks, ignores, browsing = responses(model, profile)
-    clicks, browsed = policy[None] * clicks, (policy @ ignores) * browsing
-    return Choices(
-        _add_by_item(browsed, model.slates.T, clicks), clicks.sum(), browsed @ model.harmful
-    )
+    logits, places = model.catalogue @ profile, model.slates.T
+
+    def by_place() -> tuple[Array, Scalar]:
+        clicks, ignores, _ = responses(model, profile)
+        return jnp.zeros_like(logits).at[places].add(policy[None] * clicks), policy @ ignores
+
+    if len(logits) < places.size and len(logits) * len(policy) <= _SMALL_TABLE:
+        # Slates share their items' scores, unless those are so high that each needs its own scale.
+        margins, members = logits - jnp.log(model.outside), membership(model)
+        scores = jnp.exp(jnp.minimum(margins, _LARGEST_MARGIN))
+        ignores = policy / (1 + members @ scores)
+        by_item = scores * (ignores @ members), ignores.sum()
+        clicked, ignored = when(margins.max() >= _LARGEST_MARGIN, by_place, by_item)
+    else:
+        clicked, ignored = by_place()
+    browsed = ignored * jax.nn.softmax(logits)
+    return Choices(clicked + browsed, clicked.sum(), browsed @ model.harmful)
 
 
-def _add_by_item(totals: Array, places: Int[Array, "k slates"], values: Array) -> Array:
-    """Add each value to its item's total. While it is small, a product beats a scatter."""
-    if places.size * len(totals) > _SMALL_TABLE:
-        return totals.at[places].add(values)
-    return totals + values.ravel() @ jax.nn.one_hot(places.ravel(), len(totals), dtype=values.dtype)
+def membership(model: HarmModel) -> Float[Array, "slates items"]:
+    """One where a slate holds an item."""
+    return jax.nn.one_hot(model.slates, len(model.harmful), dtype=model.catalogue.dtype).sum(axis=1)
 
 
 def objective(model: HarmModel, chosen: Choices) -> Scalar:

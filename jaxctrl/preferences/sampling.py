@@ -17,6 +17,8 @@ from jaxctrl.core.system import Action, Observes, Time
 Weights = Float[Array, " options"]
 Seed = UInt32[Array, "2"]
 
+_FEW_OPTIONS = 256  # so many add up accurately one by one, which is ten times quicker in a batch
+
 
 @settled
 def as_distribution(value: Any, name: str, size: int) -> Weights:
@@ -30,6 +32,8 @@ def as_distribution(value: Any, name: str, size: int) -> Weights:
 @compiled
 def thresholds_of(weights: Weights) -> Weights:
     """Running totals that, despite rounding, stay level across an option of weight zero."""
+    if len(weights) <= _FEW_OPTIONS:
+        return jax.lax.scan(lambda total, x: (total + x,) * 2, 0 * weights[0], weights)[1]
     return jax.lax.cummax(jnp.cumsum(weights) * jnp.sign(weights))
 
 
