@@ -83,6 +83,15 @@ def test_a_long_runs_gradient_needs_memory_like_the_root_of_its_length():
     assert program.memory_analysis().temp_size_in_bytes < 200 * 1000
 
 
+def test_so_does_a_short_run_with_a_large_state():
+    def total(start):
+        return checkpointed_scan(lambda x, _: (jnp.sin(x), None), start, None, 900)[0].sum()
+
+    start = jnp.ones(100_000)
+    program = jax.jit(jax.grad(total)).lower(start).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 100 * start.nbytes
+
+
 def trained(start, cost=COST, x0=((1, 0), (0, 1)), **options):
     w = np.zeros((40, 2))
     return jc.train(SYSTEM, jc.LinearController(start), cost, w, x0=np.array(x0), **options)

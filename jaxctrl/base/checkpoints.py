@@ -13,13 +13,15 @@ from jaxctrl.base.tracing import precise
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
 
-# A scan no longer than this is one segment. Recomputing it would cost time and save little.
-_SHORT = 1024
+# A scan of no more steps than this, whose carries hold no more numbers in all, is one segment.
+# Recomputing it would cost time and save little.
+_SHORT, _LIGHT = 1024, 2**26
 
 
 def checkpointed_scan(body: Body, start: PyTree, rows: PyTree, steps: int) -> tuple[Any, Any]:
     """`lax.scan`. Only its derivative is split into segments, so a plain run pays nothing."""
-    if steps <= _SHORT:
+    stored = steps * sum(map(jnp.size, jax.tree.leaves(start)))
+    if steps <= 1 or (steps <= _SHORT and stored <= _LIGHT):
         return jax.lax.scan(body, start, rows, length=steps)
     body, row = jax.jit(body), jax.tree.map(lambda x: x[0], rows)  # so that it is traced once
     # As in `lax.scan`, a Python number in the carry takes the dtype that the body gives it.

@@ -4,6 +4,7 @@ import abc
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_array, as_box, as_positive, with_shape
@@ -182,7 +183,7 @@ def _form(left: Array, matrix: Array, right: Array) -> Scalar:
 
 def _sum(terms: Float[Array, " size"]) -> Scalar:
     """Over a batch, a CPU takes ten times as long to reduce short rows as to multiply them."""
-    return terms @ jnp.ones_like(terms)
+    return terms @ np.ones(len(terms), terms.dtype)
 
 
 def _as_weight(weight: Any, name: str) -> Array:

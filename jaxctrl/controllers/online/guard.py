@@ -64,6 +64,10 @@ class Guarded(Learner):
         return state.scale * self.inner.policy(state.inner)
 
     def update(self, state: GuardState, loss: IdealCost, outcome: Outcome) -> GuardState:
+        # A reverse pass is quicker to repeat a step than to store its hundreds of small values.
+        return jax.checkpoint(lambda: self._updated(state, loss, outcome), prevent_cse=False)()
+
+    def _updated(self, state: GuardState, loss: IdealCost, outcome: Outcome) -> GuardState:
         inner = self.inner.update(state.inner, loss, outcome)
         action = self.policy(state) @ loss.past.features
         # Only what reads the disturbance can leap; an offset is where the cost wants it.
