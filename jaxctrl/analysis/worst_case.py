@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxctrl.base.checks import as_array, as_count, as_key, as_positive
 from jaxctrl.base.errors import DivergenceError, InputError, checked
+from jaxctrl.base.kernels import rowwise
 from jaxctrl.base.numerics import inverse_root, ratio
 from jaxctrl.base.tracing import cast, choose, compiled, constant, float_dtype, when
 from jaxctrl.core.controller import Controller
@@ -111,10 +112,10 @@ def _search(
         run = rollout(system, controller, cost, w, x0=x0, record=())
         return WorstCase(w, signal, run.total_cost), run.ok
 
-    def ascend(start: Signal, relax: Array) -> _Climber:
-        return _ascend(lambda unit: disturb(unit)[0].total_cost, _AXES[per], start, relax, count)
+    def ascend(row: tuple[Signal, Array]) -> _Climber:
+        return _ascend(lambda unit: disturb(unit)[0].total_cost, _AXES[per], *row, count)
 
-    tops = jax.vmap(ascend)(_starts(key, shape, dtype), jnp.arange(shape[0]) % 4 < 2)
+    tops = rowwise(ascend, (_starts(key, shape, dtype), jnp.arange(shape[0]) % 4 < 2))
     unit = tops.point[jnp.argmax(tops.value)]
     # The undisturbed run tells a disturbance that breaks the loop from a loop that was broken.
     # It is run apart, since a kink at rest would spoil the derivative of a batch that held it.

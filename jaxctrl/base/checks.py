@@ -24,11 +24,15 @@ def as_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> Fl
     A scalar stands for an array whose axes all have length one. NaN and infinity are refused,
     but for what `allow` names.
     """
-    array = read_array(value, name, *shapes, allow=allow)
-    return array if isinstance(array, Array) else _to_device(array)
+    return on_device(read_array(value, name, *shapes, allow=allow))
 
 
-_to_device = jax.jit(lambda array: array)  # quicker than `jnp.asarray`
+def on_device(array: Any) -> Array:
+    """A quicker `jnp.asarray`."""
+    return array if isinstance(array, Array) else _identity(array)
+
+
+_identity = jax.jit(lambda array: array)
 
 
 def read_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> Any:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.checks import as_count, as_positive, read_array
 from jaxctrl.base.errors import InputError, checked
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import RunningSum, ratio
 from jaxctrl.base.tracing import compiled, precise, settled
 from jaxctrl.identification.dynamics import NOT_EXCITED
@@ -100,7 +101,7 @@ def _updated(fit: RecursiveDynamics, *transition: Array) -> RecursiveDynamics:
     row = jnp.concatenate(transition).astype(fit.gram.dtype)
     forgetting = fit.forgetting.astype(row.dtype)
     triangle, fixed_row, fixed_forgetting = jax.lax.stop_gradient((fit.triangle, row, forgetting))
-    triangle = triangle.pushed(fixed_row, jnp.sqrt(fixed_forgetting))
+    triangle = hot_loop(lambda: triangle.pushed(fixed_row, jnp.sqrt(fixed_forgetting)))
     gram = forgetting * fit.gram + jnp.outer(row, row)
     return eqx.tree_at(lambda fit: (fit.triangle, fit.gram), fit, (triangle, gram))
 

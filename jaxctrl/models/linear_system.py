@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxctrl.base.checks import as_count, as_positive, read_array
+from jaxctrl.base.checks import as_count, as_positive, on_device, read_array
 from jaxctrl.base.errors import InputError, is_traced
 from jaxctrl.base.numerics import times
 from jaxctrl.base.schedules import at_step, covered_steps
@@ -137,7 +137,7 @@ def _matrices(A: Any, B: Any, C: Any, D: Any) -> tuple[Array, Array, Array, Arra
     shape = C.shape[-2], B.shape[-1]
     D = np.zeros(shape, A.dtype) if D is None else matrix(D, "D", *shape)
     dtype = np.result_type(A.dtype, B.dtype, C.dtype, D.dtype)
-    A, B, C, D = (jnp.asarray(M if M.dtype == dtype else M.astype(dtype)) for M in (A, B, C, D))
+    A, B, C, D = (on_device(M if M.dtype == dtype else M.astype(dtype)) for M in (A, B, C, D))
     return A, B, C, D
 
 
