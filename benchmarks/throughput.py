@@ -23,7 +23,7 @@ def main():
         "sgd, the paper's horizon": functools.partial(shared.total, system, truncated, cost),
     }
     print(shared.machine())
-    for batch in (2**8, 2**12) if jax.default_backend() == "cpu" else (2**14, 2**16, 2**18):
+    for batch in (2**8, 2**12) if jax.default_backend() == "cpu" else (2**14, 2**17):
         w = 0.1 * jax.random.normal(jax.random.key(0), (batch, STEPS, 4))
         calls = {k: functools.partial(jax.jit(jax.vmap(run)), w) for k, run in contenders.items()}
         seconds = shared.race(calls, repeats=3)
