@@ -53,7 +53,7 @@ def swing_up(steps=100):
         eqx.nn.Sequential([*layers, eqx.nn.Lambda(lambda u: 10 * jnp.tanh(u))])
     )
     w = Gaussian(0.002)
-    trained = jc.train(plant, net, swing_cost, w, steps=50, key=key, x0=anywhere, iterations=1000)
+    trained = jc.train(plant, net, swing_cost, w, steps=40, key=key, x0=anywhere, iterations=1000)
     controllers = {
         "iLQR's plan": (
             jc.ilqr(plant, swing_cost, HANGING, steps=steps).controller,

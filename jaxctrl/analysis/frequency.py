@@ -13,7 +13,7 @@ from jaxctrl.base.numerics import ratio
 from jaxctrl.base.tracing import choose, compiled, precise, settled
 from jaxctrl.core.cost import Scalar
 from jaxctrl.linalg.accuracy import Error, accurate
-from jaxctrl.linalg.balance import balanced_units
+from jaxctrl.linalg.balance import balanced
 from jaxctrl.linalg.dense import eigenvalues, inverse, product, singular_values, solve
 from jaxctrl.linalg.energy import response_norm
 from jaxctrl.linalg.implicit import as_root
@@ -59,9 +59,8 @@ def _responses(system: LinearSystem, frequencies: Array) -> tuple[Array, Bool[Ar
 
 
 def _balanced(system: LinearSystem) -> Matrices:
-    A, B, C = system.A, system.B, system.C
-    units = balanced_units(A, jnp.sum(B**2, axis=1), jnp.sum(C**2, axis=0))[None]
-    return A * units / units.T - jnp.eye(len(A), dtype=A.dtype), B / units.T, C * units, system.D
+    A, B, C = balanced(system.A, system.B, system.C)
+    return A - jnp.eye(len(A), dtype=A.dtype), B, C, system.D
 
 
 @settled

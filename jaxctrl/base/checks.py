@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Hashable
 from typing import Any, Literal
 
 import jax
@@ -15,6 +16,7 @@ from jaxctrl.base.tracing import settled
 # A size, or a name for a size that is free. Axes that share a name must be equal.
 Shape = tuple[int | str, ...]
 Allowed = Literal["nan", "inf", "both"] | None
+Names = tuple[Hashable, ...] | None  # of a signal's channels
 
 
 @settled
@@ -38,13 +40,14 @@ _identity = jax.jit(lambda array: array)
 def read_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> Any:
     """`as_array`, but what is on the host stays there, for a compiled call to move more quickly."""
     try:
-        array = value if isinstance(value, Array) else _gather(value)
+        array: Any = value if isinstance(value, Array) else _gather(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be an array of real numbers: {error}") from None
     if array.dtype.kind == "c":
         raise InputError(f"{name} must be real, but is complex.")
     dtype = np.float32 if _is_narrow(array.dtype) else jax.dtypes.canonicalize_dtype(float)
-    if array.dtype != dtype:
+    # NumPy's is always copied. JAX may share its memory, and read it after the caller writes again.
+    if array.dtype != dtype or isinstance(array, np.ndarray):
         with np.errstate(over="ignore"):  # reported below
             array = array.astype(dtype)
     if (
@@ -75,6 +78,17 @@ def _gather(value: Any) -> Any:
     if array.dtype.kind in "SUMm":
         raise TypeError(f"it holds {array.dtype}.")
     return array.astype(float) if array.dtype == object else array
+
+
+def by_name(value: Any, name: str, names: Names) -> Any:
+    """The named entries of a dict or a pandas row, in order. Anything else goes by position."""
+    if names is None or not hasattr(value, "keys"):
+        return value
+    if all(each in value for each in names):
+        return [value[each] for each in names]
+    if (own := list(value.keys())) == list(range(len(own))):
+        return value
+    raise InputError(f"{name} has the entries {own}, but needs {list(names)}.")
 
 
 def with_shape(array: Array, name: str, *shapes: Shape) -> Array:

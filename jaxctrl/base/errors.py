@@ -82,3 +82,9 @@ def checked(tree: Tree, ok: ArrayLike, error: JaxctrlError) -> Tree:
     if is_violated(ok):
         raise error
     return tree
+
+
+def checked_finite(tree: Tree, error: JaxctrlError) -> Tree:
+    """`checked`, on whether every entry is finite."""
+    xp = jnp if is_traced(tree) else np
+    return checked(tree, xp.array([xp.isfinite(x).all() for x in jax.tree.leaves(tree)]), error)

@@ -21,7 +21,7 @@ from jaxctrl.controllers.quadratic import (
     riccati,
 )
 from jaxctrl.core.cost import Cost, Scalar
-from jaxctrl.linalg.accuracy import TOLERANCE, Error, accurate
+from jaxctrl.linalg.accuracy import NO_DIGITS, TOLERANCE, Error, accurate
 from jaxctrl.linalg.dense import Square, cholesky, diagonal, product
 from jaxctrl.linalg.implicit import as_root
 from jaxctrl.linalg.lyapunov import is_stable
@@ -149,6 +149,8 @@ def _least_level(game: _Game) -> tuple[Scalar, Gain, Scalar]:
     least, level = _bisect(game)
     # The bisection takes lost digits for a level too low. It is believed if they return nearby.
     K, error = _design(game, level)
+    # A level that was found can fail only by rounding.
+    error = nan_unless(jnp.isfinite(least), jnp.fmin(error, 0.9 * NO_DIGITS))
     return accurate((least, K, level), error, lambda: "No level could be achieved.", _TOLERANCE)
 
 

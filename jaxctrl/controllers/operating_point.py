@@ -4,18 +4,25 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
-from jaxctrl.base.checks import as_array, with_shape
-from jaxctrl.base.errors import InputError
+from jaxctrl.base.checks import Names, as_array, with_shape
+from jaxctrl.base.errors import InputError, PrecisionError, checked
+from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.controllers.quadratic import is_quadratic
 from jaxctrl.core.controller import Controller, Feedback, check_controller
 from jaxctrl.core.cost import AdversarialCost, Cost, CostView, Scalar, as_any_cost
 from jaxctrl.core.system import Action, Observation, Observes, State, System, Time
 from jaxctrl.identification.model import IdentifiedModel
+from jaxctrl.linalg.accuracy import ENABLE_FLOAT64
 from jaxctrl.models.equilibrium import equilibrium
+from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.linearization import linearize
+from jaxctrl.models.noise import GaussianNoise
+
+_COARSEST = 0.05  # the most that a reading may be rounded by, as a share of its spread
 
 
 class Shifted(Controller):
@@ -24,11 +31,19 @@ class Shifted(Controller):
     controller: Controller
     observation: Observation
     action: Action
+    _names: tuple[Names, Names] = eqx.field(static=True)
 
-    def __init__(self, controller: Controller, observation: Any, action: Any):
+    def __init__(
+        self,
+        controller: Controller,
+        observation: Any,
+        action: Any,
+        *,
+        names: tuple[Names, Names] = (None, None),
+    ):
         check_controller(controller, "state", "output", "late output")
         p, m = controller.dims or ("p", "m")
-        self.controller = controller
+        self.controller, self._names = controller, names
         self.observation = as_array(observation, "observation", (p,))
         self.action = as_array(action, "action", (m,))
 
@@ -39,6 +54,10 @@ class Shifted(Controller):
     @property
     def dims(self) -> tuple[int, int]:
         return self.observation.shape[-1], self.action.shape[-1]
+
+    @property
+    def names(self) -> tuple[Names, Names]:
+        return self._names
 
     @property
     def steps(self) -> int | None:
@@ -119,7 +138,7 @@ def around(
             `identify`, the point is its offsets, and a design that takes `noise` gets the model's.
         design: `lqr`, `lqg`, `hinf`, `GPC` or the like. It is called as
             `design(model, cost, **options)`, with the plant's linearisation and the cost, both in
-            deviations from the point.
+            deviations from the point. For one that needs no model, such as a `PID`, use `Shifted`.
         cost: in the plant's own coordinates. If it is quadratic, the design leaves the holding
             action free of charge, and takes the point for the reference if there is none.
         x: the state, by default zero.
@@ -127,19 +146,49 @@ def around(
 
     Raises:
         InputError: the plant does not rest there. Under a transformation the actions are NaN.
+        PrecisionError: an identified output's offset would drown its readings in this dtype.
     """
     if not callable(design):
         raise InputError(f"design must be a function such as jaxctrl.lqr, but is {design!r}.")
+    names = None, None
     if isinstance(system, IdentifiedModel):
         _check_on_outputs(cost, x, u)
         model, u = system.system, as_array(system.input_offset, "input_offset")
-        x = y = as_array(system.output_offset, "output_offset")
-        if "noise" in inspect.signature(design).parameters and options.get("L") is None:
-            options.setdefault("noise", system.noise)
+        x = y = _output_offset(system)
+        names = system.output_names, system.input_names
+        if _lacks_noise(design, options):
+            options["noise"] = system.noise
     else:
         x, u, y = equilibrium(system, x, u)
         model = linearize(system, x, u)
-    return Shifted(design(model, _in_deviations(cost, x, u, y), **options), y, u)
+    return Shifted(design(model, _in_deviations(cost, x, u, y), **options), y, u, names=names)
+
+
+def _lacks_noise(design: Callable[..., Controller], options: dict[str, Any]) -> bool:
+    """Whether it takes noise, and has been given neither that nor a filter's gain."""
+    given = {name: each.default for name, each in inspect.signature(design).parameters.items()}
+    own = [(given | options).get(name) for name in ("noise", "L")]
+    return "noise" in given and all(x is None or x is inspect.Parameter.empty for x in own)
+
+
+@settled
+def _output_offset(model: IdentifiedModel) -> Observation:
+    offset = as_array(model.output_offset, "output_offset")
+    error = PrecisionError(
+        f"An output varies too little beside its offset for {model.system.A.dtype} to resolve its "
+        "readings. Subtract a round number from the record, the readings and the reference. "
+        f"{ENABLE_FLOAT64}"
+    )
+    return checked(offset, _is_resolved(model.system, model.noise, offset), error)
+
+
+@compiled
+def _is_resolved(system: LinearSystem, noise: GaussianNoise, offset: Observation) -> Array:
+    """Whether a reading's rounding is small beside the spread that the record's states gave it."""
+    C, dtype = system.C, system.C.dtype
+    _, sensor, _, states = noise.moments(system.state_dim, system.observation_dim, dtype)
+    spread = jnp.sqrt(jnp.diag(C @ states @ C.T + sensor))
+    return (jnp.finfo(dtype).eps * jnp.abs(offset) <= _COARSEST * spread) | system.D.any(axis=1)
 
 
 def _check_on_outputs(cost: Any, x: Any, u: Any) -> None:

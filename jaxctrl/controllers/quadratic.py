@@ -25,6 +25,8 @@ from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 
 Weights = Float[Array, "n+m n+m"]
 
+_usable = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
+
 NO_BEST_ACTION = "R + B'PB is not positive definite, so no action is best. Increase R."
 
 
@@ -67,7 +69,7 @@ def _evaluate(cost: Cost, B: Array) -> Array:
 def _shape_of(function: Callable[..., Any], *args: Any) -> Any:
     """`filter_eval_shape`, which would otherwise cost an eager design most of its time."""
     leaves, structure = jax.tree.flatten(args)
-    kinds = tuple((x.shape, x.dtype) if eqx.is_array(x) else x for x in leaves)
+    kinds = tuple((x.shape, _usable(x.dtype)) if eqx.is_array(x) else x for x in leaves)
     return _traced_once(function, structure, kinds)
 
 

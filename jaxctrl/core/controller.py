@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from jaxctrl.base.checks import layout, with_shape
+from jaxctrl.base.checks import Names, layout, with_shape
 from jaxctrl.base.errors import InputError, explained
 from jaxctrl.core.cost import Cost
 from jaxctrl.core.system import Action, Observation, Observes, Time
@@ -48,6 +48,11 @@ class Controller(eqx.Module):
     def dims(self) -> tuple[int, int] | None:
         """The sizes of the observation and the action that it was built for, if they are fixed."""
         return None
+
+    @property
+    def names(self) -> tuple[Names, Names]:
+        """The names of the observation's and the action's entries, by which a `Driver` reads."""
+        return None, None
 
     @property
     def steps(self) -> int | None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxctrl.base.checks import as_array, as_count, check_covers, read_array
+from jaxctrl.base.checks import Names, Shape, as_array, as_count, by_name, check_covers, read_array
 from jaxctrl.base.errors import DivergenceError, InputError
 from jaxctrl.base.flat import Flat, Joined
 from jaxctrl.base.kernels import hot_loop
@@ -23,7 +23,8 @@ _POLLING = 2e-4  # seconds
 class Driver:
     """A controller and its state, for a rig or a simulator: apply `action`, then call `step`.
 
-    A call that raises leaves the driver as it was.
+    A call that raises leaves the driver as it was. If the controller comes from a record with named
+    columns, a reading that is a dict or a pandas row is matched to them by name.
 
     Args:
         controller: any controller.
@@ -49,6 +50,8 @@ class Driver:
     ):
         offered = ("late output",) if observation is None else ("state", "output")
         check_controller(controller, *offered)
+        self._names = controller.names
+        observation = by_name(observation, "observation", self._names[0])
         size = controller.dims[0] if controller.dims else "p"
         seen = None if observation is None else as_array(observation, "observation", (size,))
         self._shape = (size,) if seen is None else seen.shape
@@ -80,10 +83,10 @@ class Driver:
         """
         if self._limit is not None and self.t >= self._limit:
             raise InputError(f"The controller covers only {self._limit} steps, and has taken them.")
-        observation = read_array(observation, "observation", self._shape)
-        taken = (
-            self.action if applied is None else read_array(applied, "applied", self.action.shape)
-        )
+        observation = _read(observation, "observation", self._names[0], self._shape)
+        taken = self.action
+        if applied is not None:
+            taken = _read(applied, "applied", self._names[1], taken.shape)
         report = np.concatenate([observation, taken], dtype=self._dtype)
         revealed = None if cost is None else Flat.of(as_any_cost(cost))
         self._commit(self.t + 1, *_next(self._controller, self._turn, report, revealed))
@@ -101,6 +104,10 @@ class Driver:
                 "lower it or use GPC's default optimiser."
             )
         self.t, self.action, self._turn = t, action, turn
+
+
+def _read(value: Any, name: str, names: Names, shape: Shape) -> Any:
+    return read_array(by_name(value, name, names), name, shape)
 
 
 class _Turn(NamedTuple):

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxctrl.base.checks import as_array
+from jaxctrl.base.checks import Names, as_array
 from jaxctrl.base.errors import DivergenceError, InputError, checked, is_traced
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.identification.layout import Blocks, Layout, Units
 from jaxctrl.identification.predictor import Fit, Predictor, restarted, trace
-from jaxctrl.identification.records import Names, Signal, read_pair, read_signal
+from jaxctrl.identification.records import Signal, read_pair, read_signal
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.noise import GaussianNoise
 

@@ -1,16 +1,13 @@
 """Read logged data: arrays or pandas objects, of one experiment or several."""
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxctrl.base.checks import Allowed, read_array, with_shape
+from jaxctrl.base.checks import Allowed, Names, read_array, with_shape
 from jaxctrl.base.errors import InputError, is_traced
-
-Names = tuple[Hashable, ...] | None
 
 
 class Signal(NamedTuple):

@@ -11,6 +11,16 @@ _MOST_SWEEPS = 40
 _WEAK = 1e-4
 
 
+def balanced(A: Square, B: Array, C: Array) -> tuple[Square, Array, Array]:
+    """The same plant in `balanced_units`."""
+    # What passes straight through a state does not depend on its unit, and so sets the scale.
+    through = jnp.max(jnp.abs(B).sum(axis=1) * jnp.abs(C).sum(axis=0))
+    scale = jnp.sqrt(jnp.where(through > 0, jnp.minimum(through, 1), 1))
+    driven, seen = jnp.sum((B / scale) ** 2, axis=1), jnp.sum((C / scale) ** 2, axis=0)
+    units = balanced_units(A, driven, seen)[None]
+    return A * units / units.T, B / units.T, C * units
+
+
 def balanced_units(A: Square, driven: Float[Array, " n"], seen: Float[Array, " n"]) -> Array:
     """Powers of two d such that, with `x = d * z`, as much flows into each z as out of it.
 

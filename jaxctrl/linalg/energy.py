@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float
 from jaxctrl.base.numerics import RunningSum, inverse_root, ratio
 from jaxctrl.base.tracing import in_any_run
 from jaxctrl.linalg.accuracy import Error
+from jaxctrl.linalg.balance import balanced
 from jaxctrl.linalg.dense import Square, diagonal, product
 from jaxctrl.linalg.lyapunov import checked_lyapunov
 
@@ -22,6 +23,7 @@ def response_norm(A: Square, B: Array, C: Array, D: Array) -> tuple[Float[Array,
     terms are therefore added one by one, until the Gramian can be trusted with the rest.
     """
     # Squares would leave float32's range long before the result does.
+    A, B, C = balanced(A, B, C)
     push, sight = (jax.lax.stop_gradient(jnp.abs(M).max(initial=0)) for M in (B, C))
     push, sight = jnp.where(push > 0, push, 1), jnp.where(sight > 0, sight, 1)
     B, C = B / push, C / sight

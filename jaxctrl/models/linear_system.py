@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_count, as_positive, on_device, read_array
-from jaxctrl.base.errors import InputError, is_traced
+from jaxctrl.base.errors import InputError, checked_finite, is_traced
 from jaxctrl.base.numerics import times
 from jaxctrl.base.schedules import at_step, covered_steps
 from jaxctrl.base.tracing import compiled, settled
@@ -76,9 +76,8 @@ class LinearSystem(LinearDynamics):
         """Discretise `dx/dt = A x + B u` exactly, for an action held over each step of `dt`."""
         A, B, _, _ = _matrices(A, B, C, D)
         sampled = _discretise(A, B, as_positive(dt, "dt"))
-        if not is_traced(sampled) and not all(np.isfinite(M).all() for M in sampled):
-            raise InputError(f"The plant overflows within one step of dt={dt}. Take a shorter one.")
-        return cls(*sampled, C, D, dt)
+        error = InputError("The plant overflows within one step of dt. Take a shorter one.")
+        return cls(*checked_finite(sampled, error), C, D, dt)
 
     @property
     def observation_dim(self) -> int:

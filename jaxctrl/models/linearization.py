@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_count, as_series, check_covers, read_array
-from jaxctrl.base.errors import InputError, is_traced
+from jaxctrl.base.errors import InputError, checked_finite, is_traced
 from jaxctrl.base.tracing import cast, compiled, float_dtype
 from jaxctrl.core.system import Observation, State, System, Time, as_system
 from jaxctrl.models.linear_system import LinearSystem
@@ -42,11 +42,8 @@ def linearize(system: System, x: Any = None, u: Any = None, *, t: Any = 0) -> Li
     if not is_traced(t):
         check_covers(as_count(t, "t") + rows, {"system": system.steps})
     matrices = _jacobians(system, x, u, t if is_traced(t) else np.int32(t))
-    if not is_traced(matrices) and not all(np.isfinite(M).all() for M in jax.tree.leaves(matrices)):
-        raise InputError(
-            "The plant's derivative is not finite there. Choose a point off its kinks."
-        )
-    return LinearSystem(*matrices, dt=getattr(system, "dt", None))
+    error = InputError("The plant's derivative is not finite there. Choose a point off its kinks.")
+    return LinearSystem(*checked_finite(matrices, error), dt=getattr(system, "dt", None))
 
 
 @compiled

@@ -33,7 +33,7 @@ def as_distribution(value: Any, name: str, size: int) -> Weights:
 def thresholds_of(weights: Weights) -> Weights:
     """Running totals that, despite rounding, stay level across an option of weight zero."""
     if len(weights) <= _FEW_OPTIONS:
-        return jax.lax.scan(lambda total, x: (total + x,) * 2, 0 * weights[0], weights)[1]
+        return jax.lax.scan(lambda total, x: (total + x, total + x), 0 * weights[0], weights)[1]
     return jax.lax.cummax(jnp.cumsum(weights) * jnp.sign(weights))
 
 
