@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 
@@ -70,7 +71,10 @@ def times(matrix: Float[Array, "r c"], vector: Float[Array, " c"]) -> Float[Arra
 def inner(left: Float[Array, " c"], right: Float[Array, " c"]) -> Float[Array, ""]:
     """`left @ right`, spelled out as in `times`."""
     terms = left * right
-    return sum(terms[1:], terms[0]) if 0 < len(terms) <= 8 else terms.sum()
+    if 0 < len(terms) <= 8:
+        return sum(terms[1:], terms[0])
+    # Over a batch, a CPU takes ten times as long to reduce short rows as to multiply them.
+    return jnp.dot(terms, np.ones(len(terms), terms.dtype), precision="highest")
 
 
 def squared(vector: Float[Array, " c"], weights: Float[Array, "c c"]) -> Float[Array, ""]:

@@ -4,12 +4,11 @@ import abc
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_array, as_box, as_positive, with_shape
 from jaxctrl.base.errors import InputError
-from jaxctrl.base.numerics import symmetric, times
+from jaxctrl.base.numerics import inner, squared, symmetric, times
 from jaxctrl.base.schedules import at_step, covered_steps
 from jaxctrl.core.cost import Cost, Scalar
 from jaxctrl.core.disturbance import per_channel
@@ -43,8 +42,8 @@ class QuadraticCost(Cost):
         Q = with_shape(at_step(self.Q, 2, t), "Q", x.shape * 2)
         R = with_shape(at_step(self.R, 2, t), "R", u.shape * 2)
         e = _error(x, self.reference, t)
-        stage = _form(e, Q, e) + _form(u, R, u)
-        return stage if self.S is None else stage + 2 * _form(e, at_step(self.S, 2, t), u)
+        stage = squared(e, Q) + squared(u, R)
+        return stage if self.S is None else stage + 2 * inner(e, times(at_step(self.S, 2, t), u))
 
     def at_end(self, x: State, t: Time) -> Scalar:
         if self.terminal is None:
@@ -169,21 +168,13 @@ class SoftBounds(Cost):
         for name, value, box in ("state", x, self.state), ("action", u, self.action):
             if box is not None:
                 low, high = (per_channel(bound, f"A bound on the {name}", value) for bound in box)
-                total += _sum((value - jnp.clip(value, low, high)) ** 2)
+                excess = value - jnp.clip(value, low, high)
+                total += inner(excess, excess)
         return self.weight * total
 
     @property
     def has_target(self) -> bool:
         return True
-
-
-def _form(left: Array, matrix: Array, right: Array) -> Scalar:
-    return _sum(left * times(matrix, right))
-
-
-def _sum(terms: Float[Array, " size"]) -> Scalar:
-    """Over a batch, a CPU takes ten times as long to reduce short rows as to multiply them."""
-    return terms @ np.ones(len(terms), terms.dtype)
 
 
 def _as_weight(weight: Any, name: str) -> Array:
