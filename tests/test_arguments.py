@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -73,6 +74,19 @@ def test_a_driver_matches_readings_to_the_records_columns():
 def test_around_refuses_an_offset_that_would_drown_the_readings():
     with pytest.raises(jc.PrecisionError, match="Subtract a round number"):
         jc.around(identified((1e7, 0)), jc.lqg, COST)
+
+
+def test_a_batch_that_is_run_in_turn_equals_its_members():
+    system, rng = jc.plants.mass_spring_chain(2), np.random.default_rng(0)
+    cost = jc.QuadraticCost(np.eye(4), np.eye(system.action_dim))
+    gpc = jc.GPC(system, cost, memory=64, optimizer=optax.sgd(1e-4))
+    w = rng.standard_normal((2, 100, 4))
+
+    def total(w):
+        return jc.rollout(system, gpc, cost, w, record=()).total_cost
+
+    assert gpc.in_turn
+    assert_allclose(jax.vmap(total)(w), [total(each) for each in w], rtol=1e-5)
 
 
 def test_norms_do_not_depend_on_the_units_of_the_states():

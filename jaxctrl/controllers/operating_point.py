@@ -68,8 +68,8 @@ class Shifted(Controller):
         return self.controller.is_linear
 
     @property
-    def branches(self) -> bool:
-        return self.controller.branches
+    def in_turn(self) -> bool:
+        return self.controller.in_turn
 
     @property
     def trainable(self) -> PyTree:

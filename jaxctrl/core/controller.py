@@ -65,8 +65,8 @@ class Controller(eqx.Module):
         return False
 
     @property
-    def branches(self) -> bool:
-        """Whether its work depends on its data, so that a CPU does best to run a batch in turn."""
+    def in_turn(self) -> bool:
+        """Whether a CPU should run a batch one member at a time, as when most steps skip work."""
         return False
 
     @property

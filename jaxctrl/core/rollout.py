@@ -164,7 +164,7 @@ def _run(
 
     first = cast(_first_state(parts, dtype, *origin), dtype)
     (final, running), series = hot_loop(
-        lambda: checkpointed_scan(body, (first, running), rows, steps), in_turn=controller.branches
+        lambda: checkpointed_scan(body, (first, running), rows, steps), in_turn=controller.in_turn
     )
     if "states" in record:
         series["states"] = jnp.concatenate([series["states"], final.x[None]])

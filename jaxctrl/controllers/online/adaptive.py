@@ -87,8 +87,8 @@ class AdaptiveGPC(StateFeedback):
         return self.placeholder.steps
 
     @property
-    def branches(self) -> bool:
-        return self.placeholder.branches
+    def in_turn(self) -> bool:
+        return self.placeholder.learner.in_turn
 
     def init(self) -> AdaptiveGPCState:
         (m, n), dtype, gpc = self.K.shape, self.K.dtype, self.placeholder

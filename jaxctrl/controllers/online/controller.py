@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PyTree
@@ -32,6 +33,9 @@ from jaxctrl.core.system import Action, Observes, State, Time
 from jaxctrl.models.linear_system import LinearSystem
 
 Optimizer = optax.GradientTransformation | Learner | None
+
+# A run that carries so many numbers fills a CPU's vectors alone, and alone it stays in the cache.
+_LONG_TRACE = 2**10
 
 
 class OnlineState(NamedTuple):
@@ -118,8 +122,10 @@ class OnlineController(Controller):
         return shortest([*limits, None if self.cost is None else self.cost.steps])
 
     @property
-    def branches(self) -> bool:
-        return self.learner.branches
+    def in_turn(self) -> bool:
+        if isinstance(self.learner, OptaxLearner):  # whose step calls no library, and so is quick
+            return jax.eval_shape(self.counterfactual.init).trace.size >= _LONG_TRACE
+        return self.learner.in_turn
 
     def init(self) -> OnlineState:
         policy = jnp.zeros((self.system.action_dim, self.history.size), self.K.dtype)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_count, as_series
 from jaxctrl.base.errors import InputError
+from jaxctrl.base.kernels import rowwise
 from jaxctrl.controllers.online.features import FeatureMap, Features
 from jaxctrl.core.disturbance import Signal
 from jaxctrl.core.system import Time
@@ -82,7 +83,8 @@ class Spectral(FeatureMap):
         return jnp.concatenate([w[None], state[:-1]])
 
     def read(self, state: Float[Array, "length n"], t: Time) -> Features:
-        return (jnp.asarray(self.filters, state.dtype) @ state).ravel()
+        filters = jnp.asarray(self.filters, state.dtype)
+        return rowwise(lambda weights: weights @ state, filters).ravel()
 
 
 @functools.lru_cache(maxsize=8)

@@ -52,8 +52,8 @@ class Guarded(Learner):
         return self.inner.is_scale_free
 
     @property
-    def branches(self) -> bool:
-        return self.inner.branches
+    def in_turn(self) -> bool:
+        return self.inner.in_turn
 
     def init(self, policy: Policy) -> GuardState:
         one, sizes = jnp.ones((), policy.dtype), (len(self.weights), len(self.metric))

@@ -85,7 +85,7 @@ class Learner(eqx.Module):
         return False
 
     @property
-    def branches(self) -> bool:
+    def in_turn(self) -> bool:
         """As for a `Controller`."""
         return False
 

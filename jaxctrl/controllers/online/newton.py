@@ -66,7 +66,7 @@ class NewtonLearner(Learner):
         return True
 
     @property
-    def branches(self) -> bool:
+    def in_turn(self) -> bool:
         return True
 
     @property
