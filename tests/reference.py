@@ -3,6 +3,7 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
@@ -11,6 +12,8 @@ import jaxctrl as jc
 from benchmarks import shared
 
 needs_data = pytest.mark.skipif(not shared.DATA.exists(), reason="shared/data is absent")
+# For the few programs that take longer to run than to compile.
+OPTIMISED = {"xla_backend_optimization_level": 1}
 
 
 def random_plant(n, m, seed=0, radius=1.05):
@@ -100,6 +103,57 @@ def directional_difference(function, point, direction, step=1e-6):
         for sign in (1, -1)
     )
     return (ahead - behind) / (2 * step)
+
+
+def weighted_sum(tree):
+    """One number that feels every entry."""
+    rng = np.random.default_rng(0)
+    return sum(jnp.vdot(rng.standard_normal(x.shape), x) for x in jax.tree.leaves(tree))
+
+
+def direction_at(point):
+    rng = np.random.default_rng(1)
+    return tuple(rng.standard_normal(np.shape(x)) for x in point)
+
+
+def with_gradients(function):
+    """A function's value and its gradient in every argument, from one program."""
+    return jax.jit(lambda *point: jax.value_and_grad(function, range(len(point)))(*point))
+
+
+def along(gradients, direction):
+    return sum(np.vdot(g, d) for g, d in zip(gradients, direction, strict=True))
+
+
+def assert_slope(evaluate, point, direction, step=1e-6, **tolerances):
+    """Check what `with_gradients` made against central differences."""
+    expected = directional_difference(lambda *x: evaluate(*x)[0], point, direction, step)
+    assert np.isfinite(expected)
+    np.testing.assert_allclose(along(evaluate(*point)[1], direction), expected, **tolerances)
+
+
+def assert_curvature(function, points, direction, step=1e-6, **tolerances):
+    """Check first and second derivatives at each point, from one forward-over-reverse program."""
+
+    @jax.jit
+    def evaluate(*point):
+        return jax.jvp(with_gradients(function), point, direction)
+
+    def flat(results):
+        return np.hstack([np.ravel(x) for x in jax.tree.leaves(results)])
+
+    for point in points:
+        expected = directional_difference(lambda *x: flat(evaluate(*x)[0]), point, direction, step)
+        (_, gradients), changes = evaluate(*point)
+        assert np.isfinite(expected).all()
+        np.testing.assert_allclose(along(gradients, direction), expected[0], **tolerances)
+        np.testing.assert_allclose(flat(changes), expected, **tolerances)
+
+
+def padded(matrix, rows, columns):
+    """The matrix in the corner of a larger one of zeros."""
+    matrix = np.asarray(matrix, float)
+    return np.pad(matrix, ((0, rows - matrix.shape[0]), (0, columns - matrix.shape[1])))
 
 
 def covariance(rng, size, rank=None, lead=()):
