@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
@@ -18,6 +17,7 @@ from tests.reference import (
     total,
     wave,
 )
+from tests.reuse import STEPS, function_cost, play
 
 A, B = random_plant(3, 2)
 RECORDS = {
@@ -133,7 +133,7 @@ def test_bad_arguments_are_named():
     with pytest.raises(jc.InputError, match="pass a run's `disturbances`"):
         jc.best_linear(system, cost, jc.disturbances.Gaussian())
     with pytest.raises(jc.DivergenceError, match="bounded below"):
-        jc.best_disturbance_action(system, lambda x, u, t: x[0], wave(20), memory=1)
+        jc.best_disturbance_action(system, function_cost("unbounded"), wave(STEPS))
     totals_only = jc.rollout(system, lqr, cost, wave(5), record=())
     with pytest.raises(jc.InputError, match="recorded"):
         jc.regret(system, totals_only, cost)
@@ -141,23 +141,21 @@ def test_bad_arguments_are_named():
         jc.regret(system, jc.rollout(system, lqr, cost, wave(5), start=totals_only.final), cost)
 
 
-def norms(rounding, x, u, t):
-    return jnp.sqrt(x @ x + rounding) + jnp.sqrt(u @ u + rounding)
-
-
 @pytest.mark.parametrize("search", [jc.best_disturbance_action, jc.best_linear])
 def test_a_norms_kink_at_rest_does_not_stop_the_search(search):
-    kinked, smooth = (jax.tree_util.Partial(norms, jnp.float32(size)) for size in (0, 1e-10))
-    system, w = integrator()[0], wave(200)
-    found, expected = (total(system, search(system, c, w), kinked, w) for c in (kinked, smooth))
+    kinked, smooth = (function_cost("euclidean", rounding) for rounding in (0, 1e-10))
+    system, w = integrator()[0], wave(STEPS)
+    found, expected = (
+        play(system, search(system, c, w), kinked, w).total_cost for c in (kinked, smooth)
+    )
     assert_allclose(found, expected, rtol=2e-3)
 
 
 def test_a_function_cost_gets_an_offset_only_if_it_pulls_away_from_the_origin():
-    system, w = integrator()[0], 0.1 * noise(200) + 0.05
+    system, w = integrator()[0], 0.1 * noise(STEPS) + 0.05
     for reference in [0, 0], [5, 0]:
         cost = jc.QuadraticCost(np.eye(2), 1, reference=reference)
-        function = jax.tree_util.Partial(jc.QuadraticCost.__call__, cost)
+        function = function_cost("set point", reference[0], 1)
         found = jc.best_disturbance_action(system, function, w)
         expected = jc.best_disturbance_action(system, cost, w, offset=any(reference))
         assert_allclose(*(total(system, c, cost, w) for c in (found, expected)), rtol=1e-3)

@@ -22,11 +22,10 @@ from tests.reference import (
     noise,
     stable_plant,
     states_under,
-    total,
     wave,
 )
+from tests.reuse import STEPS, play, total
 
-STEPS = 3000  # as in test_gpc, whose compiled runs these share
 SEEN = jc.OutputCost(jc.QuadraticCost(1, 1))
 NOISE = jc.GaussianNoise(np.eye(2), 0.01)
 
@@ -44,7 +43,7 @@ def lagged(signal, lags):
 def test_an_output_cost_is_charged_on_what_was_observed(D):
     plant, u, w, v = sensed(D), noise(5, 1), noise(5), noise(6, 1, seed=1)
     cost = jc.OutputCost(jc.QuadraticCost(2, 1, terminal=3)) + 2 * jc.OutputCost(jc.L1Cost(1, 0))
-    run = jc.rollout(plant, jc.OpenLoop(u), cost, Recorded(w, v))
+    run = play(plant, jc.OpenLoop(u), cost, Recorded(w, v))
     y = states_under(np.array(plant.A), np.array(plant.B), u, w)[:, :1] + v
     y[:-1] += (D or 0) * u
     assert_allclose(run.costs, (2 * y[:-1] ** 2 + u**2 + 2 * abs(y[:-1]))[:, 0], rtol=1e-5)
@@ -75,7 +74,7 @@ def test_grc_is_gradient_descent_on_natures_outputs(D, x64):
         M = M - 0.0002 * ((y + response @ M) * response + (M @ f) * f)
     zero = np.zeros((1, 2))
     grc = jc.GRC(plant, SEEN, memory=3, K=zero, L=zero.T, optimizer=optax.sgd(1e-4))
-    assert_allclose(jc.rollout(plant, grc, SEEN, met).actions[:, 0], expected, atol=1e-10)
+    assert_allclose(play(plant, grc, SEEN, met).actions[:, 0], expected, atol=1e-10)
 
     best = jc.best_disturbance_action(plant, SEEN, w, 3, K=zero, L=zero.T, sensor_errors=v)
     least = np.linalg.lstsq(np.vstack([responses, features]), np.r_[-nature[:, 0], np.zeros(25)])
@@ -88,7 +87,7 @@ def test_grc_on_an_unstable_plant_starts_as_lqg_and_nears_its_best_policy():
     grc, lqg = jc.GRC(plant, SEEN, NOISE), jc.lqg(plant, SEEN, NOISE)
     white, periodic = Recorded(noise(STEPS), v), Recorded(wave(STEPS, jitter=0.3), v)
     assert total(plant, grc, SEEN, white) < 1.02 * total(plant, lqg, SEEN, white)
-    run, baseline = (jc.rollout(plant, own, SEEN, periodic) for own in (grc, lqg))
+    run, baseline = (play(plant, own, SEEN, periodic) for own in (grc, lqg))
     assert_allclose(run.actions[:2], baseline.actions[:2], rtol=1e-5)
     assert run.total_cost < baseline.total_cost / 3
     best = functools.partial(jc.best_disturbance_action, noise=NOISE)
@@ -122,7 +121,7 @@ def test_a_wrong_model_does_not_run_away():
         A, B = model.A + 0.1 * error[:2], model.B + 0.01 * error[2][:, None]
         if max(abs(np.linalg.eigvals(A - B @ lqr.K))) < 0.99:
             plant, w = jc.LinearSystem(A, B), wave(STEPS)
-            run = jc.rollout(plant, gpc, cost, w)
+            run = play(plant, gpc, cost, w)
             faults = run.final.controller_state.learned.verdict.faults
             ratios.append((run.total_cost / total(plant, lqr, cost, w), faults))
     ratios, faults = np.transpose(ratios)
@@ -132,7 +131,7 @@ def test_a_wrong_model_does_not_run_away():
 def test_a_needless_pause_ends_though_the_level_ripples():
     system, cost = without_dt(jc.plants.double_integrator(0.1)), integrator()[1]
     w = np.sin(np.cumsum(np.where(np.arange(STEPS) < 700, 1.5, 0.05)))[:, None] * np.array([1, 0])
-    run, baseline = (jc.rollout(system, own(system, cost), cost, w) for own in (jc.GPC, jc.lqr))
+    run, baseline = (play(system, own(system, cost), cost, w) for own in (jc.GPC, jc.lqr))
     assert run.final.controller_state.learned.scale == 1
     assert run.costs[-1000:].sum() < 0.95 * baseline.costs[-1000:].sum()
 
@@ -157,35 +156,35 @@ def test_a_hidden_set_point_is_not_taken_for_a_runaway():
     model, w = integrator()[0], 0.01 * noise(STEPS)
     plant = jc.LinearSystem(model.A - 0.02 * np.eye(2), model.B)
     cost = jc.SoftBounds(state=([9, -1], [11, 1])) + jc.QuadraticCost(np.zeros((2, 2)), 0.01)
-    run = jc.rollout(plant, jc.GPC(model, cost), cost, w)
+    run = play(plant, jc.GPC(model, cost), cost, w)
     assert_allclose(run.states[500:, 0], 10, atol=1.5)
 
 
 def test_learning_does_not_hold_an_unstable_plants_actuator_at_its_limit():
     model, cost = jc.LinearSystem(np.diag([0.7, -1.3]), [[1], [1]]), integrator()[1]
     lqr, w = jc.lqr(model, cost), np.array([3, 0.1]) * (1 + wave(STEPS, jitter=0.2))
-    limit = np.abs(jc.rollout(model, lqr, cost, w).actions).max()
+    limit = np.abs(play(model, lqr, cost, w).actions).max()
     plant = jc.Saturated(model, -limit, limit)
-    run = jc.rollout(plant, jc.GPC(plant, cost), cost, w)
+    run = play(plant, jc.GPC(plant, cost), cost, w)
     assert np.abs(run.actions).max() == limit
     assert run.total_cost < total(plant, lqr, cost, w)
 
     # A stable plant needs no such care, and its policy does not grow while the limit binds.
     calm = jc.Saturated(jc.LinearSystem(np.diag([0.7, 0.5]), [[1], [1]]), -0.1, 0.1)
     gpc = jc.GPC(calm, cost)
-    free, held = (jc.rollout(own, gpc, cost, w).final for own in (calm.system, calm))
+    free, held = (play(own, gpc, cost, w).final for own in (calm.system, calm))
     assert_allclose(*(gpc.frozen(end.controller_state).M for end in (free, held)), atol=0.02)
 
 
 def test_an_unknown_plant_is_identified_despite_a_periodic_disturbance():
     (plant, cost), w = integrator(), 2 * wave(STEPS)
     adaptive = jc.AdaptiveGPC([[0.2, 0.9]], cost, jax.random.key(0), explore=500, memory=4)
-    run = jc.rollout(plant, adaptive, cost, w)
+    run = play(plant, adaptive, cost, w)
     model = run.final.controller_state.gpc.system
     assert_allclose(np.hstack([model.A, model.B]), np.hstack([plant.A, plant.B]), atol=0.03)
-    known = jc.rollout(plant, jc.GPC(plant, cost), cost, w)
+    known = play(plant, jc.GPC(plant, cost), cost, w)
     assert run.costs[1000:].sum() < 1.05 * known.costs[1000:].sum()
-    drowned = jc.rollout(plant, adaptive, cost, 100 * noise(STEPS))
+    drowned = play(plant, adaptive, cost, 100 * noise(STEPS))
     assert drowned.final.controller_state.exploring
 
 
@@ -198,7 +197,7 @@ def test_a_forecast_of_white_noise_is_worth_nearly_all_that_it_could_be():
         sum(np.sum((B.T @ np.linalg.matrix_power(F.T, j) @ P) ** 2) for j in range(3)) / W.item()
     )
     gpc = jc.GPC(system, cost, memory=1, features=jc.Forecast(w + 283, lookahead=3))
-    run = jc.rollout(system, gpc, cost, w)
+    run = play(system, gpc, cost, w)
     assert_allclose(run.costs.mean(), np.trace(P) - saved, rtol=0.05)
     assert total(system, gpc.frozen(run.final.controller_state), cost, w) < run.total_cost
 
@@ -231,7 +230,7 @@ def test_a_plant_that_varies_with_spectral_features_against_direct_simulation(x6
         added.append(M @ f)
         M = M - 0.02 * (z + J @ M) @ J
     gpc = jc.GPC(system, cost, memory=2, features=spectral, optimizer=optax.sgd(0.01))
-    assert_allclose(jc.rollout(system, gpc, cost, w).actions[:, 0], points(added)[:, 2], atol=1e-10)
+    assert_allclose(play(system, gpc, cost, w).actions[:, 0], points(added)[:, 2], atol=1e-10)
     best = jc.best_disturbance_action(system, cost, w, 2, features=spectral)
     least = np.linalg.lstsq(jacobian.reshape(-1, 8), -natural.ravel())[1][0]
     assert_allclose(total(system, best, cost, w), least)
