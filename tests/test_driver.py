@@ -2,6 +2,7 @@ import copy
 import pickle
 
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -9,6 +10,7 @@ import jaxctrl as jc
 from tests.reference import integrator, wave
 
 A, B = np.array([[1.0, 1], [0, 1]]), np.array([[0.0], [1]])
+SGD = optax.sgd(1e-2)
 
 
 def drive(driver, w, x, cost_at=lambda t: None):
@@ -23,20 +25,26 @@ def drive(driver, w, x, cost_at=lambda t: None):
 def test_a_numpy_plant_continues_a_rollout(x64):
     (system, cost), w = integrator(), wave(80)
     gpc = jc.GPC(system, cost)
-    whole, first = (jc.rollout(system, gpc, cost, part) for part in (w, w[:40]))
+    first, whole = (
+        jc.rollout(system, gpc, cost, w[:40]),
+        drive(jc.Driver(gpc, [0, 0]), w, np.zeros(2)),
+    )
+    assert_allclose(whole[:40], first.actions, atol=1e-8)
     x = np.asarray(first.final.x)
     driver = jc.Driver(gpc, x, controller_state=first.final.controller_state, t=40)
-    assert_allclose(drive(driver, w[40:], x), whole.actions[40:], atol=1e-8)
+    assert_allclose(drive(driver, w[40:], x), whole[40:], atol=1e-8)
     assert driver.t == 80
 
 
 def test_a_rig_reveals_costs_without_compiling_again(x64, compilations):
     system, _ = integrator()
     w, targets = wave(40), wave(40)[::-1]
-    expected = jc.rollout(system, jc.GPC(system), jc.L1Cost(reference=targets), w).actions
+    expected = jc.rollout(
+        system, jc.GPC(system, optimizer=SGD), jc.L1Cost(reference=targets), w
+    ).actions
     for _ in range(2):
         compilations.clear()
-        driver = jc.Driver(jc.GPC(system), [0, 0])
+        driver = jc.Driver(jc.GPC(system, optimizer=SGD), [0, 0])
         actions = drive(driver, w, np.zeros(2), lambda t: jc.L1Cost(reference=targets[t]))
     assert_allclose(actions, expected, atol=1e-8)
     assert not compilations
@@ -53,7 +61,7 @@ def test_the_applied_action_is_what_the_controller_learns_from(compilations):
 
 def test_a_refused_step_loses_nothing():
     system, cost = integrator()
-    driver, twin = (jc.Driver(jc.GPC(system), [1, 0]) for _ in range(2))
+    driver, twin = (jc.Driver(jc.GPC(system, optimizer=SGD), [1, 0]) for _ in range(2))
     for observation, message in ([np.nan, 0], "holds nan"), ([1], "shape"), ([1, 0], "reveal one"):
         with pytest.raises(jc.InputError, match=message):
             driver.step(observation)
@@ -69,7 +77,8 @@ def test_a_copy_goes_on_as_the_original_does():
 
 def test_a_driver_stops_where_its_cost_does():
     system, _ = integrator()
-    driver = jc.Driver(jc.GPC(system, jc.L1Cost(reference=np.ones((1, 2)))), [0, 0])
+    cost = jc.L1Cost(reference=np.ones((1, 2)))
+    driver = jc.Driver(jc.GPC(system, cost, optimizer=SGD, offset=False), [0, 0])
     driver.step([0, 0])
     with pytest.raises(jc.InputError, match="covers only 1"):
         driver.step([0, 0])

@@ -123,7 +123,7 @@ def test_theorem_5_3_the_ideal_cost_is_close_to_the_real_one(H):
 
 def test_the_staged_gradient_is_jax_grad_of_the_ideal_cost():
     system, cost = problem()
-    gpc = jc.GPC(system, cost, memory=3)
+    gpc = jc.GPC(system, cost, memory=3, optimizer=optax.sgd(1e-3), offset=True)
     state = jc.rollout(system, gpc, cost, noise(9, 3)).final.controller_state
     past = gpc.counterfactual.opened(state.past, state.recall.recent)
     loss, policy = IdealCost(gpc.counterfactual, past, cost, jnp.int32(9)), jnp.array(noise(2, 10))

@@ -14,9 +14,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxctrl as jc
 from jaxctrl import disturbances as d
-from tests.reference import integrator, noise, total, wave
+from tests.reference import OPTIMISED, integrator, noise, total, wave
+from tests.reuse import STEPS, play
 
-KEY = jax.random.key(0)
+KEY, SGD = jax.random.key(0), optax.sgd(1e-3)
 
 
 class Echo(jc.Controller):
@@ -94,7 +95,7 @@ def test_a_controller_that_needs_other_observations_is_refused():
 
 def test_gpc_recovers_the_disturbance_from_the_applied_action():
     model, w = jc.LinearSystem(0.8 * np.eye(2), [[0], [1]]), 3 * wave(100)
-    gpc = jc.GPC(model, jc.L1Cost())
+    gpc = jc.GPC(model, jc.L1Cost(), optimizer=optax.sgd(1e-2))
     run = jc.rollout(
         jc.Saturated(model, -0.5, 0.5),
         gpc,
@@ -119,32 +120,37 @@ def test_a_controller_keeps_its_own_model():
 def test_a_run_continues_exactly():
     system, _ = integrator()
     cost = jc.QuadraticCost(np.eye(2), 1, reference=wave(60))
-    gpc, w = jc.GPC(system, cost), d.RandomWalk(0.1) + d.Sinusoid(0.3)
+    gpc, w = jc.GPC(system, cost, optimizer=SGD), d.RandomWalk(0.1) + d.Sinusoid(0.3)
     whole = jc.rollout(system, gpc, cost, w, steps=50, key=KEY)
     first = jc.rollout(system, gpc, cost, w, steps=25, key=KEY)
     second = jc.rollout(system, gpc, cost, w, steps=25, start=first.final)
     assert_array_equal(np.r_[first.actions, second.actions], whole.actions)
     with pytest.raises(jc.InputError, match="needs 75 steps, but the cost covers only 60"):
         jc.rollout(system, gpc, cost, w, steps=25, start=second.final)
+    other = jc.GPC(system, cost, memory=3, optimizer=SGD)
     with pytest.raises(jc.InputError, match="another controller"):
-        jc.rollout(system, jc.GPC(system, cost, memory=3), cost, w, steps=5, start=first.final)
+        jc.rollout(system, other, cost, w, steps=5, start=first.final)
 
 
 def test_a_batch_continues_from_runs_of_different_ages():
     (system, cost), w = integrator(), wave(40)
     gpc = jc.GPC(system, cost)
-    finals = [jc.rollout(system, gpc, cost, w[:steps]).final for steps in (40, 20)]
 
     def resume(start):
-        return jc.rollout(system, gpc, cost, w, start=start).actions
+        return jc.rollout(system, gpc, cost, w, start=start)
 
-    batched = jax.vmap(resume)(jax.tree.map(lambda *leaves: jnp.stack(leaves), *finals))
-    assert_allclose(batched, [resume(final) for final in finals], atol=2e-3)
+    young = jc.rollout(system, gpc, cost, w).final
+    old = resume(young).final
+    actions = [resume(final).actions for final in (young, old)]
+    whole = play(system, gpc, cost, np.resize(w, (STEPS, 2)))
+    assert_array_equal(np.vstack(actions), whole.actions[40:120])
+    batched = jax.vmap(resume)(jax.tree.map(lambda *leaves: jnp.stack(leaves), young, old))
+    assert_allclose(batched.actions, actions, atol=2e-3)
 
 
 def test_what_was_learned_carries_into_a_new_episode():
     (system, cost), w = integrator(), wave(201)
-    gpc = jc.GPC(system, cost)
+    gpc = jc.GPC(system, cost, optimizer=optax.sgd(3e-4))
     first = jc.rollout(system, gpc, cost, w)
     again = total(system, gpc, cost, w, controller_state=first.final.controller_state)
     assert again < 0.7 * first.total_cost
@@ -168,7 +174,7 @@ def test_a_million_steps_stay_accurate_in_constant_memory():
         def run(w):
             return jc.rollout(system, gpc, cost, w, steps=steps, record=())
 
-        return jax.jit(run).lower(d.Constant(0.3)).compile()
+        return jax.jit(run).lower(d.Constant(0.3)).compile(OPTIMISED)
 
     short, long = program(1000), program(1_000_000)
     assert long.memory_analysis().temp_size_in_bytes == short.memory_analysis().temp_size_in_bytes
@@ -200,7 +206,8 @@ def test_ordinary_forms_of_a_record_agree():
 def test_results_follow_the_input_dtype(x64, plant, record, expected):
     system = jc.LinearSystem(np.array([[0.9]], plant), np.array([[1]], plant), dt=0.1)
     cost = jc.QuadraticCost(1, 1) + jc.L1Cost()
-    run = jc.rollout(system, jc.GPC(system, cost), cost, wave(20, 1).astype(record), x0=1.0)
+    gpc, w = jc.GPC(system, cost), wave(20, 1).astype(record)
+    run = jax.eval_shape(lambda: jc.rollout(system, gpc, cost, w, x0=1.0))
     chex.assert_type([run.states, run.actions, run.costs, run.total_cost], np.dtype(expected))
 
 
