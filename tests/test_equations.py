@@ -5,12 +5,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
-from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
 from benchmarks import shared
-from tests.reference import covariance, needs_data, norm, random_plant
+from tests.reference import (
+    assert_curvature,
+    covariance,
+    direction_at,
+    needs_data,
+    norm,
+    padded,
+    random_plant,
+    weighted_sum,
+)
 
 KINDS = ["cross term", "singular A", "singular R", "rank one Q", "indefinite Q", "unseen mode"]
 
@@ -70,11 +78,22 @@ def test_a_singular_r_may_leave_a_pole_on_the_circle_which_lqr_refuses(x64):
         jc.lqr(jc.LinearSystem([[0, -1], [0, 2]], U.T @ B), jc.QuadraticCost(np.diag([1, 0]), R))
 
 
+def solve_in_a_shared_size(A, B, Q, R, S):
+    """Each size compiles anew. States and inputs that are coupled to nothing leave P as it is."""
+    n, m = np.shape(B)
+    if n == 2 and not np.any(S):
+        return jc.solve_dare(A, B, Q, R)
+    N, M = next((x for x in [(5, 2), (6, 4), (11, 3), (26, 6)] if n <= x[0] and m <= x[1]), (n, m))
+    R = scipy.linalg.block_diag(R, np.eye(M - m))
+    P = jc.solve_dare(padded(A, N, N), padded(B, N, M), padded(Q, N, N), R, padded(S, N, M))
+    return np.asarray(P)[:n, :n]
+
+
 @needs_data
 def test_dare_solves_the_whole_benchmark_collection(x64):
     assert len(shared.riccati_cases()) == 24
     for name, problem, expected in shared.riccati_cases():
-        assert norm(jc.solve_dare(*problem) - expected) <= 1e-6 * norm(expected), name
+        assert norm(solve_in_a_shared_size(*problem) - expected) <= 1e-6 * norm(expected), name
 
 
 @needs_data
@@ -82,7 +101,7 @@ def test_float32_is_right_on_the_collection_or_asks_for_float64():
     refused = set()
     for name, problem, expected in shared.riccati_cases():
         try:
-            assert norm(jc.solve_dare(*problem) - expected) <= 1e-3 * norm(expected), name
+            assert norm(solve_in_a_shared_size(*problem) - expected) <= 1e-3 * norm(expected), name
         except jc.JaxctrlError as error:
             assert "jax_enable_x64" in str(error)
             refused.add(name)
@@ -118,19 +137,19 @@ def test_dare_names_why_there_is_no_solution(problem, message, double):
 
 @pytest.mark.parametrize("unit", [1e-12, 1, 1e12])
 def test_dare_in_float32_scales_with_the_cost(unit):
-    A, B = random_plant(4, 2)
-    P = jc.solve_dare(A, B, unit * np.eye(4), unit * np.eye(2))
-    expected = scipy.linalg.solve_discrete_are(A, B, np.eye(4), np.eye(2))
+    A, B = random_plant(5, 2)
+    P = jc.solve_dare(A, B, unit * np.eye(5), unit * np.eye(2), 0 * B)
+    expected = scipy.linalg.solve_discrete_are(A, B, np.eye(5), np.eye(2))
     assert P.dtype == np.float32
     assert norm(P / unit - expected) < 1e-5 * norm(expected)
 
 
 def test_dare_derivatives_match_finite_differences(x64):
     def solve(A, B, q, r, S):
-        return jc.solve_dare(A, B, jnp.diag(q), jnp.diag(r), S)
+        return weighted_sum(jc.solve_dare(A, B, jnp.diag(q), jnp.diag(r), S))
 
     problem = *random_plant(3, 2), np.ones(3), np.ones(2), np.full((3, 2), 0.1)
-    check_grads(jax.jit(solve), problem, order=2, eps=1e-6, atol=1e-4, rtol=1e-4)
+    assert_curvature(solve, [problem], direction_at(problem), atol=1e-4, rtol=1e-4)
 
 
 def test_dare_fails_alone_in_a_batch_and_not_with_a_zero_gradient():
@@ -156,8 +175,11 @@ def test_lyapunov_matches_scipy_in_any_units(x64):
 
 
 def test_lyapunov_derivatives_match_finite_differences(x64):
+    def solve(A, Q):
+        return weighted_sum(jc.solve_lyapunov(A, Q))
+
     problem = random_plant(3, 3, radius=0.8)
-    check_grads(jax.jit(jc.solve_lyapunov), problem, order=2, eps=1e-6, atol=1e-4, rtol=1e-4)
+    assert_curvature(solve, [problem], direction_at(problem), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("A", [2, 1, -1])

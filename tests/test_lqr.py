@@ -14,6 +14,7 @@ from tests.reference import (
     needs_data,
     noise,
     norm,
+    padded,
     random_plant,
     total,
 )
@@ -45,9 +46,14 @@ def test_lqr_on_real_plants_in_float32(name, dt):
 @pytest.mark.parametrize("path", sorted(shared.DATA.glob("plants/*.json")), ids=lambda p: p.stem)
 def test_lqr_agrees_with_python_control_on_every_plant(x64, path):
     system = shared.plant(path.stem, 0.1 if "discrete" not in path.stem else None)
-    cost = shared.unit_cost(system)
-    expected = control.dlqr(*map(np.array, (system.A, system.B, cost.Q, cost.R)), method="scipy")[0]
-    assert norm(jc.lqr(system, cost).K - expected) < 1e-6 * norm(expected)
+    A, B = np.array(system.A), np.array(system.B)
+    n, m = B.shape
+    expected = control.dlqr(A, B, np.eye(n), np.eye(m), method="scipy")[0]
+    # Each size compiles anew. States and inputs that are coupled to nothing get no gain.
+    N, M = next((x for x in [(7, 3), (9, 4), (55, 3)] if n <= x[0] and m <= x[1]), (n, m))
+    system = jc.LinearSystem(padded(A, N, N), padded(B, N, M))
+    found = np.asarray(jc.lqr(system, shared.unit_cost(system)).K)
+    assert norm(found - padded(expected, M, N)) < 1e-6 * norm(expected)
 
 
 def test_finite_lqr_is_the_least_of_all_action_sequences(x64):
@@ -61,7 +67,8 @@ def test_finite_lqr_is_the_least_of_all_action_sequences(x64):
         return jc.rollout(system, jc.OpenLoop(actions.reshape(T, m)), cost, w, x0=x0).total_cost
 
     zero = np.zeros(T * m)
-    best = -np.linalg.solve(jax.hessian(paid)(zero), jax.grad(paid)(zero))
+    hessian, gradient = jax.jit(jax.jacfwd(lambda u: (jax.grad(paid)(u),) * 2, has_aux=True))(zero)
+    best = -np.linalg.solve(hessian, gradient)
     run = jc.rollout(system, jc.lqr(system, cost, steps=T), cost, w, x0=x0)
     assert_allclose(run.actions.ravel(), best, atol=1e-9)
 
