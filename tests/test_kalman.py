@@ -10,7 +10,15 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
-from tests.reference import covariance, directional_difference, noise, random_plant
+from tests.reference import (
+    assert_curvature,
+    assert_slope,
+    covariance,
+    directional_difference,
+    noise,
+    random_plant,
+    with_gradients,
+)
 
 
 def joint_gaussian(A, B, C, D, Sw, Sv, m0, S0, y, u):
@@ -76,9 +84,9 @@ def estimate(method, A, B, C, D, Sw, Sv, m0, S0, y, u):
     [
         (3, 2, {}),
         (3, 2, {"varying": True, "gaps": True}),
-        (3, 2, {"singular": True, "gaps": True}),
-        (13, 8, {"gaps": True}),
-        (13, 8, {"singular": True, "varying": True}),
+        (3, 2, {"varying": True, "gaps": True, "singular": True}),
+        (13, 8, {"varying": True, "gaps": True}),
+        (13, 8, {"varying": True, "gaps": True, "singular": True}),
     ],
 )
 def test_filter_predictor_and_smoother_match_the_joint_gaussian(x64, n, p, kind):
@@ -135,16 +143,18 @@ def test_a_vague_prior_and_a_sharp_sensor_in_float32(method, angle):
     U = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
     A, C = U @ [[1, 1], [0, 1]] @ U.T, [[1, 0]] @ U.T
 
-    def run():
-        model = jc.GaussianNoise(1e-6 * np.eye(2), 1e-4, [0, 0], 1e6 * np.eye(2))
-        return method(jc.LinearSystem(A, C=C), model, np.arange(20))
-
-    result = run()
+    Sw, Sv, S0, y = 1e-6 * np.eye(2), 1e-4 * np.eye(1), 1e6 * np.eye(2), np.arange(20)
+    result = method(jc.LinearSystem(A, C=C), jc.GaussianNoise(Sw, Sv, [0, 0], S0), y)
     assert result.means.dtype == np.float32
     assert_allclose(result.log_likelihood, 44.87, atol=0.02)
     assert (np.linalg.eigvalsh(result.covariances[1:]) > 0).all()
-    with jax.enable_x64():
-        assert_allclose(result.covariances[1:], run().covariances[1:], rtol=0.05, atol=1e-6)
+    expected = textbook_filter(A, C, Sw, Sv, S0, y[:, None])[1]
+    if method is jc.kalman_smoother:
+        for t in range(18, 0, -1):
+            predicted = A @ expected[t] @ A.T + Sw
+            gain = np.linalg.solve(predicted, A @ expected[t]).T
+            expected[t] += gain @ (expected[t + 1] - predicted) @ gain.T
+    assert_allclose(result.covariances[1:], expected[1:], rtol=0.05, atol=1e-6)
 
 
 def test_an_exact_sensor_and_its_duplicate(x64):
@@ -183,12 +193,13 @@ def test_derivatives_match_finite_differences(x64, method, order):
 
     point, unravel = ravel_pytree((A, B, C, D, Sw, Sv, m0, S0, u))
     way = noise(len(point), 1)[:, 0]
-    for _ in range(order):
-        function, summary = jax.jit(summary), slope_along(summary, way)
-        slope = jax.jit(summary)
-        for prior in 1.0, 1e9:  # the second is filtered on roots
-            expected = directional_difference(function, (point, prior), (way, 0), 1e-5)
-            assert_allclose(slope(point, prior), expected, rtol=1e-3)
+    points = (point, 1.0), (point, 1e9)  # the second is filtered on roots
+    if order == 2:
+        assert_curvature(summary, points, (way, 0.0), 1e-5, rtol=1e-3)
+    else:
+        evaluate = with_gradients(summary)
+        for each in points:
+            assert_slope(evaluate, each, (way, 0.0), 1e-5, rtol=1e-3)
 
 
 def test_a_large_models_slope_matches_the_textbook_filters_differences(x64):
@@ -203,22 +214,19 @@ def test_a_large_models_slope_matches_the_textbook_filters_differences(x64):
     assert_allclose(jax.jvp(likelihood, (A, C), way)[1], expected, rtol=1e-5)
 
 
-def slope_along(function, way):
-    return lambda *point: jax.grad(function)(*point) @ way
-
-
 def test_the_slope_is_right_at_zero_noise_and_from_a_steady_start(x64):
     system, y = jc.LinearSystem(0.9, C=1), noise(70, 1)
-    steady = jc.steady_state_kalman(system, jc.GaussianNoise(1, 1)).predicted_covariance
+    steady = scipy.linalg.solve_discrete_are(0.9, 1, 1, 1)
 
     @jax.jit
+    @jax.value_and_grad
     def likelihood(q, prior):
         # The outputs move too, which hides from the filter whether they have gaps.
         return jc.kalman_filter(system, jc.GaussianNoise(q, 1, 0, prior), y + q).log_likelihood
 
     for q, prior in (0.0, 0 * steady), (1.0, steady):
-        expected = (likelihood(q + 1e-8, prior) - likelihood(q, prior)) / 1e-8
-        assert_allclose(jax.grad(likelihood)(q, prior), expected, rtol=1e-4)
+        value, slope = likelihood(q, prior)
+        assert_allclose(slope, (likelihood(q + 1e-8, prior)[0] - value) / 1e-8, rtol=1e-4)
 
 
 def test_a_batch_mixes_gaps_vague_priors_and_failures():
@@ -228,8 +236,11 @@ def test_a_batch_mixes_gaps_vague_priors_and_failures():
     def likelihood(prior, y):
         return jc.kalman_filter(system, jc.GaussianNoise(1, 1, 0, prior), y).log_likelihood
 
+    def textbook(prior, y):
+        return textbook_filter(*np.reshape([0.9, 1, 1, 1, prior], (5, 1, 1)), y)[2]
+
     batch = jax.vmap(likelihood)(np.array([1e9, 1, -1]), y)
-    assert_allclose(batch, [likelihood(1e9, y[0]), likelihood(1, y[1]), np.nan], rtol=1e-5)
+    assert_allclose(batch, [textbook(1e9, y[0]), textbook(1, y[1]), np.nan], rtol=1e-5)
 
 
 def test_the_predictors_last_row_continues_a_record(x64):
@@ -237,9 +248,9 @@ def test_the_predictors_last_row_continues_a_record(x64):
     first = estimate(jc.kalman_predictor, A, B, C, D, Sw, Sv, m0, S0, y[:7], u[:7])
     prior = first.means[-1], first.covariances[-1]
     second = estimate(jc.kalman_filter, A, B, C, D, Sw, Sv, *prior, y[7:], u[7:])
-    whole = estimate(jc.kalman_filter, *data)
-    assert_allclose(second.means, whole.means[7:])
-    assert_allclose(first.log_likelihood + second.log_likelihood, whole.log_likelihood)
+    given, log_likelihood = joint_gaussian(*data)
+    assert_allclose(second.means, [given(t + 1, t)[0] for t in range(7, 14)])
+    assert_allclose(first.log_likelihood + second.log_likelihood, log_likelihood)
 
 
 @pytest.mark.parametrize("steps", [0, 1])
@@ -255,9 +266,9 @@ def test_steady_state_names_both_gains():
 
 
 def test_steady_state_is_python_controls_and_the_filters_limit(x64):
-    A, _, C, _, Sw, Sv, *_ = problem(4, 2, 3)
+    A, _, C, _, Sw, Sv, *_ = problem(3, 2, 3)
     system, model = jc.LinearSystem(A, C=C), jc.GaussianNoise(Sw, Sv)
-    steady, (L, P, _) = jc.steady_state_kalman(system, model), control.dlqe(A, np.eye(4), C, Sw, Sv)
+    steady, (L, P, _) = jc.steady_state_kalman(system, model), control.dlqe(A, np.eye(3), C, Sw, Sv)
     assert_allclose(steady.predictor_gain, L)
     assert_allclose(steady.predicted_covariance, P)
     limit = textbook_filter(A, C, Sw, Sv, Sw, np.zeros((200, 2)))[1][-1]
@@ -324,22 +335,27 @@ def test_the_smoother_without_process_noise_is_least_squares_for_the_first_state
         spread = np.linalg.inv(np.eye(3) + H.T @ H)
         return spread @ H.T @ y[:, 0], spread
 
-    @jax.jit
     def first_state(A, C):
         found = jc.kalman_smoother(
             jc.LinearSystem(A, C=C), jc.GaussianNoise(None, 1, None, np.eye(3)), y
         )
         return found.means[0], found.covariances[0]
 
+    @jax.jit
+    def evaluate(A, C):
+        if double:
+            return jax.jvp(lambda A: first_state(A, C), (A,), (A,))
+        return first_state(A, C), None
+
     with jax.enable_x64(double):
         for seed in range(20):
             A, B = random_plant(3, 1, seed, radius=0.95)
-            for found, expected in zip(first_state(A, B.T), regression(A, B.T), strict=True):
+            belief, slopes = evaluate(A, B.T)
+            for found, expected in zip(belief, regression(A, B.T), strict=True):
                 assert_allclose(found, expected, atol=tolerance)
-        if double:
-            slope = jax.jvp(lambda A: first_state(A, B.T)[0], (A,), (A,))[1]
-            expected = directional_difference(lambda A: regression(A, B.T)[0], (A,), (A,))
-            assert_allclose(slope, expected, atol=1e-3)
+    if double:
+        expected = directional_difference(lambda A: regression(A, B.T)[0], (A,), (A,))
+        assert_allclose(slopes[0], expected, atol=1e-3)
 
 
 def test_a_channel_that_repeats_another_noise_and_all_adds_nothing():

@@ -2,15 +2,21 @@
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
-from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
-from tests.reference import covariance, lqr_gain, noise, random_plant
+from tests.reference import (
+    assert_slope,
+    covariance,
+    direction_at,
+    lqr_gain,
+    noise,
+    random_plant,
+    with_gradients,
+)
 
 RNG = np.random.default_rng(0)
 (A, B), C = random_plant(3, 2), noise(2, 3, 1)
@@ -36,14 +42,14 @@ def test_steady_lqg_costs_what_the_separation_theorem_says(x64, current, D):
 
 @pytest.mark.parametrize("current", [True, False])
 def test_finite_lqg_acts_on_the_kalman_estimate_and_no_gain_can_improve(x64, current):
-    system, cost, model = setting(terminal=np.eye(3), reference=noise(9, 3))
-    controller = jc.lqg(system, cost, model, steps=8, current=current)
+    system, cost, model = setting(terminal=np.eye(3), reference=noise(8, 3))
+    controller = jc.lqg(system, cost, model, steps=7, current=current)
     options = {"record": ["observations", "actions"], "probe": lambda step: step.controller_state}
-    run = jc.rollout(system, controller, cost, model, steps=8, key=jax.random.key(0), **options)
+    run = jc.rollout(system, controller, cost, model, steps=7, key=jax.random.key(0), **options)
     method = jc.kalman_filter if current else jc.kalman_predictor
-    assert_allclose(run.probed, method(system, model, run.observations, run.actions).means[:8])
+    assert_allclose(run.probed, method(system, model, run.observations, run.actions).means[:7])
 
-    slopes = eqx.filter_grad(lambda c: jc.expected_cost(system, c, cost, model, steps=8))(
+    slopes = eqx.filter_grad(lambda c: jc.expected_cost(system, c, cost, model, steps=7))(
         controller
     )
     for slope in slopes.K, slopes.regulator.offset, slopes.filter_gain:
@@ -87,15 +93,15 @@ def test_the_long_run_cost_is_the_limit_of_a_steps(x64, ki):
 def test_the_cost_of_a_gain_and_its_derivatives(x64):
     _, cost, model = setting(None)
 
-    @jax.jit
+    @with_gradients
     def average(A, B, K):
         return jc.expected_cost(jc.LinearSystem(A, B), jc.LinearController(K), cost, model)
 
     K = 0.9 * lqr_gain(A, B)
     P = scipy.linalg.solve_discrete_lyapunov((A - B @ K).T, np.eye(3) + K.T @ K)
-    assert_allclose(average(A, B, K), np.trace(P @ Sw))
-    check_grads(average, (A, B, K), order=1, eps=1e-6)
-    assert jnp.isnan(jax.grad(average, 2)(A, B, 0 * K)).all()
+    assert_allclose(average(A, B, K)[0], np.trace(P @ Sw))
+    assert_slope(average, (A, B, K), direction_at((A, B, K)), atol=1e-5, rtol=1e-5)
+    assert np.isnan(average(A, B, 0 * K)[1][2]).all()
 
 
 def test_expected_cost_refuses_what_has_no_formula():
