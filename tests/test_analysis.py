@@ -6,11 +6,18 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.signal
-from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
-from tests.reference import noise, random_plant, swept_peak
+from tests.reference import (
+    assert_curvature,
+    assert_slope,
+    direction_at,
+    noise,
+    random_plant,
+    swept_peak,
+    with_gradients,
+)
 
 
 def matrices(seed=0, radius=0.9):
@@ -60,8 +67,14 @@ def test_a_high_gain_at_the_ends_of_the_band_hides_no_higher_peak(x64, delayed):
 
 @pytest.mark.parametrize(("norm", "order"), [(jc.h2_norm, 1), (jc.hinf_norm, 2)])
 def test_norms_differentiate(x64, norm, order):
-    function = jax.jit(lambda *given: norm(jc.LinearSystem(*given)))
-    check_grads(function, matrices(1), order, modes=["rev"], eps=1e-5, atol=1e-3, rtol=1e-3)
+    def function(*given):
+        return norm(jc.LinearSystem(*given))
+
+    point, options = matrices(1), {"step": 1e-5, "atol": 1e-3, "rtol": 1e-3}
+    if order == 2:
+        assert_curvature(function, [point], direction_at(point), **options)
+    else:
+        assert_slope(with_gradients(function), point, direction_at(point), **options)
 
 
 @pytest.mark.parametrize("measure", [jc.h2_norm, jc.hinf_norm, jc.controllability_gramian])

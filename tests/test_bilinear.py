@@ -1,7 +1,6 @@
 """Control from bilinear observations, and the theorems of Sattar, Choi, Jedra, Fazel and Dean."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -9,11 +8,13 @@ from numpy.testing import assert_allclose
 import jaxctrl as jc
 from benchmarks.observer_effects import double_integrator, scalar_case, talk_runs
 from tests.reference import (
+    OPTIMISED,
     assert_lowers_in_full_precision,
+    assert_slope,
     covariance,
-    directional_difference,
     noise,
     random_plant,
+    with_gradients,
 )
 
 KEY = jax.random.key(0)
@@ -148,24 +149,23 @@ def test_the_planner_is_lqg_when_the_sensor_ignores_the_input():
 
 
 def test_the_planner_beats_separation_on_the_double_integrator():
-    usual, planned = (
-        talk_runs(make, *double_integrator(), runs=100)["cost"].sum(axis=1)
-        for make in (jc.SeparationController, jc.BeliefPlanner)
-    )
+    def totals(make):
+        runs = jax.jit(lambda *given: talk_runs(make, *given, runs=100), compiler_options=OPTIMISED)
+        return np.sum(runs(*double_integrator())["cost"], axis=1)
+
+    usual, planned = totals(jc.SeparationController), totals(jc.BeliefPlanner)
     assert abs(np.median(usual) / 2713 - 1) < 0.15 and planned.mean() < 0.9 * usual.mean()
 
 
 @pytest.mark.parametrize("make", [jc.SeparationController, jc.BeliefPlanner])
 def test_runs_differentiate_and_lower_for_accelerators(x64, make):
-    @jax.jit
     def total(parameters):
         plant, cost, model = scalar(*parameters)
         controller = make(plant, cost, model, steps=3)
         return jc.rollout(plant, controller, cost, model, steps=3, key=KEY).total_cost
 
     point, direction = np.array([0.5, 0.1, 2, 1, 0.1]), noise(5, 1)[:, 0]
-    slope = jnp.vdot(jax.jit(jax.grad(total))(point), direction)
-    assert_allclose(slope, directional_difference(total, [point], [direction]), rtol=1e-3)
+    assert_slope(with_gradients(total), [point], [direction], rtol=1e-3)
     assert_lowers_in_full_precision(total, np.float32(point))
 
 

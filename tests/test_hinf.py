@@ -5,7 +5,14 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
-from tests.reference import directional_difference, lqr_gain, noise, random_plant, swept_peak
+from tests.reference import (
+    assert_slope,
+    lqr_gain,
+    noise,
+    random_plant,
+    swept_peak,
+    with_gradients,
+)
 
 UNIT = jc.QuadraticCost(np.eye(3), np.eye(2))
 
@@ -38,35 +45,42 @@ def test_the_least_level_of_a_scalar_plant(double):
 
 
 def test_a_high_level_gives_lqr_and_a_low_one_names_the_least(x64):
-    A, B = random_plant(3, 2)
+    (A, B), given = random_plant(3, 2), {"disturbance_matrix": noise(3, 2, 9)}
     system = jc.LinearSystem(A, B)
-    assert_allclose(jc.hinf(system, UNIT, level=1e6).K, lqr_gain(A, B), rtol=1e-8)
-    least = jc.least_hinf_level(system, UNIT)
+
+    def gain(level):
+        return jc.hinf(system, UNIT, level=level, **given).K
+
+    assert_allclose(gain(1e6), lqr_gain(A, B), rtol=1e-8)
+    least = jc.least_hinf_level(system, UNIT, **given)
     with pytest.raises(jc.StabilityError, match=f"least is {least:.6g}"):
-        jc.hinf(system, UNIT, level=0.99 * least)
-    gains = jax.vmap(lambda level: jc.hinf(system, UNIT, level=level).K)(least * np.array([0.5, 2]))
+        gain(0.99 * least)
+    gains = jax.vmap(gain)(least * np.array([0.5, 2]))
     assert np.isnan(gains[0]).all() and np.isfinite(gains[1]).all()
 
 
 def test_the_least_level_has_a_slope(x64):
-    @jax.jit
+    @with_gradients
     def least(A, B, E):
         return jc.least_hinf_level(jc.LinearSystem(A, B), UNIT, disturbance_matrix=E)
 
-    gradient = jax.jit(jax.grad(least, (0, 1, 2)))
     for seed in range(4):
         point = *random_plant(3, 2, seed), noise(3, 2, seed + 9)
         way = noise(3, 3, 5), noise(3, 2, 6), noise(3, 2, 7)
-        slope = sum(np.vdot(g, d) for g, d in zip(gradient(*point), way, strict=True))
-        assert_allclose(slope, directional_difference(least, point, way, 1e-3), rtol=1e-2)
+        assert_slope(least, point, way, 1e-3, rtol=1e-2)
 
 
 def test_float32_finds_the_least_level_or_asks_for_float64():
     def least(dt):
         return jc.least_hinf_level(jc.plants.double_integrator(dt), jc.QuadraticCost(np.eye(2), 1))
 
-    with jax.enable_x64():
-        expected = float(least(0.1))
+    plant = jc.plants.double_integrator(0.1)
+    A, B = np.float64(plant.A), np.float64(plant.B)
+    expected = scipy.optimize.minimize(
+        lambda K: closed_loop_gain(A, B, np.eye(2), K[None]),
+        lqr_gain(A, B)[0],
+        method="Nelder-Mead",
+    ).fun
     assert_allclose(least(0.1), expected, rtol=5e-3)
     with pytest.raises(jc.JaxctrlError, match="jax_enable_x64"):
         least(1e-3)

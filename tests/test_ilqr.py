@@ -48,7 +48,7 @@ def test_with_limits_it_is_bounded_least_squares_in_any_units(x64, seed):
     best = scipy.optimize.lsq_linear(matrix, -offset, (-0.3, 0.3), "bvls", tol=1e-14)
     assert 0 < np.count_nonzero(best.active_mask) < best.x.size
     for unit in 1, 1e-9:
-        cost = jc.QuadraticCost(COST.Q, COST.R / unit**2, terminal=COST.Q, reference=[1, 0, 0])
+        cost = jc.QuadraticCost(COST.Q, COST.R / unit**2, terminal=COST.Q, reference=COST.reference)
         plan = linear_plan(A, B / unit, x0, 0.3 * unit, cost)
         assert_allclose(plan.actions.ravel() / unit, best.x, atol=1e-7)
 

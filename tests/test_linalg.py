@@ -1,19 +1,26 @@
 import subprocess
 import sys
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
-from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
 from jaxctrl.linalg.dense import cholesky, inverse
 from jaxctrl.linalg.lyapunov import is_stable
 from jaxctrl.linalg.projection import clip_singular_values
-from tests.reference import lqr_gain, norm, random_plant, spectral_radius
+from tests.reference import (
+    assert_slope,
+    direction_at,
+    lqr_gain,
+    norm,
+    random_plant,
+    spectral_radius,
+    weighted_sum,
+    with_gradients,
+)
 
 
 @pytest.mark.parametrize("angle", [0, 0.1, 1, 2.5])
@@ -40,6 +47,9 @@ def test_certificate_refuses_an_unstable_gain():
         jc.strong_stability(1.5, 1, 0.2)
 
 
+CLIPPED = with_gradients(lambda matrix: weighted_sum(clip_singular_values(matrix)))
+
+
 @pytest.mark.parametrize(
     "matrix",
     [np.zeros((2, 3)), 2 * np.eye(2, 3), np.diag([3.0, 0.5]), random_plant(3, 2)[1]],
@@ -48,7 +58,7 @@ def test_certificate_refuses_an_unstable_gain():
 def test_projection_clips_singular_values_and_differentiates(x64, matrix):
     clipped = np.minimum(scipy.linalg.svdvals(matrix), 1)
     assert_allclose(scipy.linalg.svdvals(clip_singular_values(jnp.array(matrix))), clipped)
-    check_grads(jax.jit(clip_singular_values), (jnp.array(matrix),), order=1, eps=1e-6)
+    assert_slope(CLIPPED, [matrix], direction_at([matrix]), atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("n", [1, 3, 9, 14])
@@ -58,8 +68,8 @@ def test_inverse_and_cholesky_match_numpy_and_differentiate(x64, n):
     L, W = cholesky(jnp.array(M @ M.T))
     assert_allclose(L, np.linalg.cholesky(M @ M.T), atol=1e-9)
     assert_allclose(W @ L, np.eye(n), atol=1e-9)
-    both = jax.jit(lambda X: (inverse(X), cholesky(X @ X.T)))
-    check_grads(both, (M + 5 * np.eye(n),), order=1, modes=["rev"], eps=1e-6)
+    both = with_gradients(lambda X: weighted_sum((inverse(X), cholesky(X @ X.T))))
+    assert_slope(both, [M + 5 * np.eye(n)], direction_at([M]), atol=1e-5, rtol=1e-5)
 
 
 def test_batched_factorisations_side_by_side_do_not_hang():

@@ -10,19 +10,25 @@ from numpy.testing import assert_allclose
 import jaxctrl as jc
 from tests.reference import (
     assert_lowers_in_full_precision,
-    directional_difference,
+    assert_slope,
     integrator,
+    lqr_gain,
     noise,
     random_plant,
     wave,
+    with_gradients,
 )
 
+A, B = random_plant(2, 1)
+# All three find their default gain alike, so only the first does it here.
+K = lqr_gain(A, B)
 CONTROLLERS = {
     "default": lambda system, cost: jc.GPC(system, cost, memory=3),
-    "sgd": lambda system, cost: jc.GPC(system, cost, memory=3, optimizer=optax.sgd(1e-3)),
-    "paper": lambda system, cost: jc.paper_gpc(system, cost, steps=40, step_size=0.02, memory=6),
+    "sgd": lambda system, cost: jc.GPC(system, cost, memory=3, K=K, optimizer=optax.sgd(1e-3)),
+    "paper": lambda system, cost: jc.paper_gpc(
+        system, cost, steps=40, step_size=0.02, memory=6, K=K
+    ),
 }
-A, B = random_plant(2, 1)
 W = wave(40, jitter=0.3)
 
 
@@ -37,16 +43,14 @@ def experiment(name):
 @pytest.mark.parametrize("name", CONTROLLERS)
 def test_jit_and_vmap_agree_with_eager_calls_and_a_bad_plant_fails_alone(name):
     total = experiment(name)
-    batch = jax.jit(jax.vmap(total, (None, 0, None)))(A, np.stack([B, 0 * B, 2 * B]), W)
-    assert_allclose(batch, [total(A, B, W), np.nan, total(A, 2 * B, W)], rtol=1e-3)
+    batch = jax.jit(jax.vmap(total, (None, 0, None)))(A, np.stack([B, 0 * B, 1.2 * B]), W)
+    assert_allclose(batch, [total(A, B, W), np.nan, total(A, 1.2 * B, W)], rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", CONTROLLERS)
 def test_gradients_match_finite_differences(x64, name):
-    total, direction = experiment(name), (noise(2, 2), noise(2, 1, 1), noise(40, 2, 2))
-    gradients = jax.jit(jax.grad(total, (0, 1, 2)))(A, B, W)
-    slope = sum(np.vdot(g, d) for g, d in zip(gradients, direction, strict=True))
-    assert_allclose(slope, directional_difference(total, (A, B, W), direction), rtol=1e-5)
+    direction = noise(2, 2), noise(2, 1, 1), noise(40, 2, 2)
+    assert_slope(with_gradients(experiment(name)), (A, B, W), direction, rtol=1e-5)
 
 
 def test_gradients_stay_finite_through_silence_and_at_extreme_scales():
@@ -74,7 +78,8 @@ def test_an_unstable_gain_is_nan_when_traced_and_an_error_when_known():
     system, cost = integrator()
 
     def total(K):
-        return jc.rollout(system, jc.GPC(system, cost, K=K), cost, W).total_cost
+        gpc = jc.GPC(system, cost, K=K, optimizer=optax.sgd(1e-3))
+        return jc.rollout(system, gpc, cost, W).total_cost
 
     assert np.isnan(jax.jit(total)(jnp.zeros((1, 2))))
     with pytest.raises(jc.StabilityError):
