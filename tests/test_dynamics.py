@@ -12,12 +12,13 @@ from numpy.testing import assert_allclose
 import jaxctrl as jc
 from tests.reference import (
     assert_lowers_in_full_precision,
-    directional_difference,
+    assert_slope,
     lqr_gain,
     noise,
     norm,
     spectral_radius,
     states_under,
+    with_gradients,
 )
 
 PLANT, COST = jc.plants.three_state_benchmark(), jc.QuadraticCost(1e-3 * np.eye(3), np.eye(3))
@@ -109,9 +110,7 @@ def test_the_fit_differentiates_in_the_data(x64):
         return jnp.sum(jc.identify_dynamics(u, x).system.A ** 2)
 
     point, direction = trials(4), trials(4, seed=1)
-    gradients = jax.jit(jax.grad(summary, (0, 1)))(*point)
-    slope = sum(np.vdot(g, d) for g, d in zip(gradients, direction, strict=True))
-    assert_allclose(slope, directional_difference(summary, point, direction), rtol=1e-5)
+    assert_slope(with_gradients(summary), point, direction, rtol=1e-5)
 
 
 def test_radii_hold_the_plant_as_often_as_they_claim_with_and_without_feedback():

@@ -10,12 +10,13 @@ from numpy.testing import assert_allclose
 import jaxctrl as jc
 from tests.reference import (
     assert_lowers_in_full_precision,
-    directional_difference,
+    assert_slope,
     impulse_response,
     noise,
     spectral_radius,
     stable_plant,
     states_under,
+    with_gradients,
 )
 
 T, L = 500, 6
@@ -118,9 +119,7 @@ def test_the_regression_differentiates_in_the_data_and_lowers_for_accelerators(x
         return jnp.sum(found.markov**2) + found.errors.sum() + jnp.trace(found.system.A)
 
     point, direction = (U[:80], bilinear(U[:80])), (noise(80, 2, 5), noise(80, 1, 6)[:, 0])
-    gradients = jax.jit(jax.grad(summary, (0, 1)))(*point)
-    slope = sum(np.vdot(g, d) for g, d in zip(gradients, direction, strict=True))
-    assert_allclose(slope, directional_difference(summary, point, direction), rtol=1e-5)
+    assert_slope(with_gradients(summary), point, direction, rtol=1e-5)
     batch = (np.float32([x, x]) for x in point)
     assert_lowers_in_full_precision(jax.vmap(summary), *batch)
 
