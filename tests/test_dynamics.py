@@ -166,7 +166,7 @@ def test_a_robust_gain_holds_a_reference_and_infeasibility_is_plain():
 def test_adaptive_lqr_learns_an_unstable_plant_from_no_gain():
     cost, w = jc.QuadraticCost(B, B), jc.disturbances.Gaussian()
 
-    def run(A, key):
+    def run(A, key, w=w):
         plant, (own, key) = jc.LinearSystem(A, B), jax.random.split(key)
         adaptive = jc.AdaptiveLQR(np.zeros((3, 3)), cost, own)
         run = jc.rollout(plant, adaptive, cost, w, steps=2000, key=key)
@@ -177,4 +177,4 @@ def test_adaptive_lqr_learns_an_unstable_plant_from_no_gain():
     for plant, K, paid in zip(plants, gains, costs, strict=True):
         assert norm(K - lqr_gain(plant, B)) < 0.3 and paid.max() < 1e6
         assert paid[1000:].mean() < 1.2 * np.trace(scipy.linalg.solve_discrete_are(plant, B, B, B))
-    assert_lowers_in_full_precision(run, np.float32(A), KEY)
+    assert_lowers_in_full_precision(run, np.float32(A), KEY, B @ w)
