@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -62,9 +63,10 @@ def test_the_applied_action_is_what_the_controller_learns_from(compilations):
 def test_a_refused_step_loses_nothing():
     system, cost = integrator()
     driver, twin = (jc.Driver(jc.GPC(system, optimizer=SGD), [1, 0]) for _ in range(2))
-    for observation, message in ([np.nan, 0], "holds nan"), ([1], "shape"), ([1, 0], "reveal one"):
+    refusals = {"nan": [np.nan, 0], "inf": [1e39, 0], "shape": [1.0], "reveal one": [1.0, 0]}
+    for (message, observation), form in itertools.product(refusals.items(), (list, np.array)):
         with pytest.raises(jc.InputError, match=message):
-            driver.step(observation)
+            driver.step(form(observation))
     assert_array_equal(driver.step([2, 1], cost=cost), twin.step([2, 1], cost=cost))
     assert driver.t == 1
 

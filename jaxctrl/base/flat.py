@@ -34,39 +34,36 @@ class Flat:
         return jax.tree.unflatten(structure, [next(arrays) if x is None else x[1] for x in others])
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Joined:
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Layout:
+    """Where a tree's arrays lie. Equal ones are one object, which `jit` knows without comparing."""
+
+    rest: Any
+    places: tuple[tuple[int, int, tuple[int, ...]], ...]  # a vector, a start in it, and a shape
+
+
+_layout = functools.lru_cache(maxsize=256)(_Layout)
+
+# One entry. A class would take longer, as JAX calls Python to rebuild one.
+Joined = dict[_Layout, tuple[Array, ...]]
+
+
+def join(tree: Any) -> Joined:
     """A tree's small arrays as one vector a dtype, since a call pays for each array."""
-
-    vectors: dict[str, Array]
-    rest: Any = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, tree: Any) -> "Joined":
-        flat, places = Flat.of(tree), []
-        pieces: dict[str, list[Array]] = {}
-        for array in map(jnp.asarray, flat.arrays):
-            group = str(array.dtype if array.size <= _WORTH_COPYING else len(places))
-            kin = pieces.setdefault(group, [])
-            places.append((group, sum(map(len, kin)), array.shape))
-            kin.append(array.ravel())
-        vectors = {group: jnp.concatenate(kin) for group, kin in pieces.items()}
-        return cls(vectors, _interned((flat.rest, tuple(places))))
-
-    def tree(self) -> Any:
-        rest, places = self.rest
-        arrays = (
-            self.vectors[k][at : at + math.prod(shape)].reshape(shape) for k, at, shape in places
-        )
-        return Flat(tuple(arrays), rest).tree()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of a structure would hold copies of Equinox's sentinels, and be broken.
-        return Joined.of, (self.tree(),)
+    flat, places = Flat.of(tree), []
+    pieces: dict[Any, list[Array]] = {}
+    for array in map(jnp.asarray, flat.arrays):
+        group = str(array.dtype) if array.size <= _WORTH_COPYING else len(places)
+        kin = pieces.setdefault(group, [])
+        places.append((list(pieces).index(group), sum(map(len, kin)), array.shape))
+        kin.append(array.ravel())
+    return {_layout(flat.rest, tuple(places)): tuple(map(jnp.concatenate, pieces.values()))}
 
 
-@functools.lru_cache(maxsize=256)
-def _interned(value: Any) -> Any:
-    """The first value that equalled this one, which `jit` then recognises without comparing."""
-    return value
+def unjoin(joined: Joined) -> Any:
+    """The tree that was joined."""
+    [(layout, vectors)] = joined.items()
+    arrays = (
+        vectors[k][at : at + math.prod(shape)].reshape(shape) for k, at, shape in layout.places
+    )
+    return Flat(tuple(arrays), layout.rest).tree()

@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.core import eval_jaxpr
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
 
 from jaxctrl.base.tracing import differentiable, in_turn_if_alone
 
@@ -54,6 +56,19 @@ def hot_loop(loop: Callable[[], Result], *, in_turn: bool = False) -> Result:
 def on_cpu(there: Callable[..., Result], elsewhere: Callable[..., Result], *args: Any) -> Result:
     """Call one of two functions that give the same result, by the device that will run it."""
     return jax.lax.platform_dependent(*args, cpu=there, default=elsewhere)
+
+
+def on_this_thread(array: Array) -> Array:
+    """An identity, which has a CPU run the whole compiled call on the thread that made it.
+
+    Handing a short call to another thread and back doubles its time. JAX does not hand over one
+    that names a host callback, even one that XLA drops. Nor does it cache such a call on disk.
+    """
+
+    def with_callback(array: Array) -> Array:
+        return jnp.where(False, jax.pure_callback(lambda x: x, array, array), array)
+
+    return on_cpu(with_callback, lambda array: array, array)
 
 
 def rowwise(function: Callable[[Any], Result], rows: Any) -> Result:

@@ -1,6 +1,6 @@
 """Drive a controller one step at a time, against a plant outside JAX."""
 
-import time
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +10,15 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxctrl.base.checks import Names, Shape, as_array, as_count, by_name, check_covers, read_array
 from jaxctrl.base.errors import DivergenceError, InputError
-from jaxctrl.base.flat import Flat, Joined
-from jaxctrl.base.kernels import hot_loop
+from jaxctrl.base.flat import Flat, Joined, join, unjoin
+from jaxctrl.base.kernels import hot_loop, on_this_thread
 from jaxctrl.base.tracing import cast, compiled, float_dtype, precise
 from jaxctrl.core.controller import Controller, Feedback, check_controller, command, starting_state
 from jaxctrl.core.cost import as_any_cost
 from jaxctrl.core.system import Action, Observation, Time
 
-_POLLING = 2e-4  # seconds
+_FITS_FLOAT32 = 1e38
+_JOINED = "_controller", "_turn"
 
 
 class Driver:
@@ -92,13 +93,16 @@ class Driver:
         self._commit(self.t + 1, *_next(self._controller, self._turn, report, revealed))
         return self.action
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of a layout would hold copies of Equinox's sentinels, and be broken.
+        return vars(self) | {name: unjoin(getattr(self, name)) for name in _JOINED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state | {name: join(state[name]) for name in _JOINED})
+
     def _commit(self, t: int, u: Any, turn: Joined) -> None:
-        # Going to sleep and being woken can take longer than the step itself.
-        deadline = time.perf_counter() + _POLLING
-        while not u.is_ready() and time.perf_counter() < deadline:
-            pass
         action = np.array(u)
-        if not np.isfinite(action).all():
+        if not all(map(math.isfinite, action.tolist())):
             raise DivergenceError(
                 f"The controller's action at step {t} is not finite. If you chose a step size, "
                 "lower it or use GPC's default optimiser."
@@ -107,6 +111,10 @@ class Driver:
 
 
 def _read(value: Any, name: str, names: Names, shape: Shape) -> Any:
+    # The usual reading is let through first, as reading it in general takes a quarter of a step.
+    is_plain = type(value) is np.ndarray and value.dtype.kind == "f" and value.shape == shape
+    if is_plain and math.hypot(*value.tolist()) < _FITS_FLOAT32:
+        return value
     return read_array(by_name(value, name, names), name, shape)
 
 
@@ -124,7 +132,7 @@ def _begin(
 ) -> tuple[Action, Joined]:
     u, acted = command(controller, state, seen, t, dtype, (controller.dims or (0, "m"))[1])
     turn = _Turn(t, seen, u, (state,) if acted is state else (state, acted))
-    return u, Joined.of(jax.tree.map(jnp.asarray, turn))
+    return u, join(jax.tree.map(jnp.asarray, turn))
 
 
 @compiled
@@ -133,14 +141,14 @@ def _first(
 ) -> tuple[Joined, Action, Joined]:
     controller, state, seen = cast((controller, state, seen), dtype)
     state = cast(starting_state(controller, state), dtype)
-    return Joined.of(controller), *_begin(controller, state, seen, t, dtype)
+    return join(controller), *_begin(controller, state, seen, t, dtype)
 
 
 @jax.jit
 @precise
 def _next(own: Joined, joined: Joined, report: Array, cost: Flat | None) -> tuple[Action, Joined]:
     def turn() -> tuple[Action, Joined]:
-        controller, last = own.tree(), joined.tree()
+        controller, last = unjoin(own), unjoin(joined)
         observation, applied = jnp.split(report, [len(report) - len(last.action)])
         seen, next_seen = (observation, None) if last.seen is None else (last.seen, observation)
         charged = None if cost is None else cast(cost.tree(), report.dtype)
@@ -148,9 +156,10 @@ def _next(own: Joined, joined: Joined, report: Array, cost: Flat | None) -> tupl
         state = controller.update(last.states[-1], feedback)
         return _begin(controller, state, next_seen, last.t + 1, report.dtype)
 
-    return hot_loop(turn)
+    u, joined = hot_loop(turn)
+    return on_this_thread(u), joined
 
 
 @jax.jit
 def _learned(joined: Joined) -> PyTree:
-    return joined.tree().states[0]
+    return unjoin(joined).states[0]
