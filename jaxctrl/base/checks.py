@@ -47,9 +47,11 @@ def read_array(value: Any, name: str, *shapes: Shape, allow: Allowed = None) -> 
         raise InputError(f"{name} must be real, but is complex.")
     dtype = np.float32 if _is_narrow(array.dtype) else jax.dtypes.canonicalize_dtype(float)
     # NumPy's is always copied. JAX may share its memory, and read it after the caller writes again.
-    if array.dtype != dtype or isinstance(array, np.ndarray):
+    if array.dtype != dtype:
         with np.errstate(over="ignore"):  # reported below
             array = array.astype(dtype)
+    elif isinstance(array, np.ndarray):
+        array = array.copy(order="K")
     if (
         allow != "both"
         and not is_traced(array)
@@ -93,7 +95,7 @@ def by_name(value: Any, name: str, names: Names) -> Any:
 
 def with_shape(array: Array, name: str, *shapes: Shape) -> Array:
     """Return the array if it has one of `shapes`. A scalar is reshaped where that is unique."""
-    if array.shape in shapes or any(_fits(array.shape, shape) for shape in shapes):
+    if _fits(array.shape, *shapes):
         return array
     ones = (1,) * len(shapes[0])
     if array.ndim == 0 and _fits(ones, shapes[0]):
@@ -102,12 +104,16 @@ def with_shape(array: Array, name: str, *shapes: Shape) -> Array:
     raise InputError(f"{name} has shape {array.shape}, but needs shape {needed}.")
 
 
-def _fits(given: tuple[int, ...], shape: Shape) -> bool:
-    named: dict[str, int] = {}
-    return len(given) == len(shape) and all(
-        size == (named.setdefault(axis, size) if isinstance(axis, str) else axis)
-        for size, axis in zip(given, shape, strict=True)
-    )
+@functools.lru_cache(maxsize=1024)
+def _fits(given: tuple[int, ...], *shapes: Shape) -> bool:
+    def fits(shape: Shape) -> bool:
+        named: dict[str, int] = {}
+        return len(given) == len(shape) and all(
+            size == (named.setdefault(axis, size) if isinstance(axis, str) else axis)
+            for size, axis in zip(given, shape, strict=True)
+        )
+
+    return any(map(fits, shapes))
 
 
 def is_listed_array(node: Any) -> bool:
@@ -134,9 +140,15 @@ def as_series(
     return with_shape(array, name, ("T", width))
 
 
+@settled
 def as_positive(value: Any, name: str, *shapes: Shape, or_zero: bool = False) -> Array:
     """Convert to an array of positive numbers; a scalar unless `shapes` says otherwise."""
-    array = as_array(value, name, *(shapes or [()]))
+    return on_device(read_positive(value, name, *shapes, or_zero=or_zero))
+
+
+def read_positive(value: Any, name: str, *shapes: Shape, or_zero: bool = False) -> Any:
+    """`as_positive`, but what is on the host stays there."""
+    array = read_array(value, name, *(shapes or [()]))
     values = array if is_traced(array) else np.asarray(array)
     error = InputError(f"{name} must be {'zero or ' if or_zero else ''}positive.")
     return checked(array, values >= 0 if or_zero else values > 0, error)

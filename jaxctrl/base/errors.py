@@ -51,14 +51,15 @@ def explained(advice: str) -> Iterator[None]:
 
 def is_traced(tree: Any) -> bool:
     """Whether `jit`, `vmap` or `grad` hides the value of any leaf."""
-    if type(tree) is np.ndarray:  # the usual argument, which is worth a short cut
-        return False
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+    for leaf in jax.tree_util.default_registry.flatten(tree)[0]:  # noqa: SIM110 (it is quicker)
+        if isinstance(leaf, Tracer):
+            return True
+    return False
 
 
 def is_violated(condition: ArrayLike) -> bool:
     """Whether the condition's value is known, and false somewhere."""
-    return not is_traced(condition) and not np.all(np.asarray(condition))
+    return not is_traced(condition) and not np.asarray(condition).all()
 
 
 def nan_unless(ok: ArrayLike, tree: Tree) -> Tree:

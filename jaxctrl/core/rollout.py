@@ -103,7 +103,8 @@ def rollout(
     if start is not None and not isinstance(start, LoopState):
         raise InputError(f"start must be a run's `final`, but is a {type(start).__name__}.")
     if record is None:
-        is_exact = system.observes == "state" and not disturbance.has_sensor_noise
+        is_noisy = rows is None and disturbance.has_sensor_noise
+        is_exact = system.observes == "state" and not is_noisy
         record = set(_SERIES) - {"observations"} if is_exact else set(_SERIES)
     record = {record} if isinstance(record, str) or not np.iterable(record) else set(record)
     if unknown := record - set(_SERIES):
@@ -134,6 +135,7 @@ class _Row(Disturbance):
         return self.value, None
 
 
+_ROWS = _Row(None)  # stands for the whole array
 _Parts = tuple[System, Controller, Cost | AdversarialCost, Disturbance]
 
 
@@ -222,7 +224,7 @@ def _read_disturbance(w: Any, steps: int | None, n: int) -> tuple[Disturbance, A
     if steps is not None and as_count(steps, "steps") > len(rows):
         raise InputError(f"steps is {steps}, but w has only {len(rows)} rows.")
     rows = rows if steps is None else rows[:steps]
-    return _Row(None), rows, len(rows)
+    return _ROWS, rows, len(rows)
 
 
 def _limits(parts: _Parts) -> dict[str, Any]:

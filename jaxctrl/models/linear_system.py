@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxctrl.base.checks import as_count, as_positive, on_device, read_array
+from jaxctrl.base.checks import as_count, as_positive, on_device, read_array, read_positive
 from jaxctrl.base.errors import InputError, checked_finite, is_traced
 from jaxctrl.base.numerics import times
 from jaxctrl.base.schedules import at_step, covered_steps
@@ -65,7 +65,7 @@ class LinearSystem(LinearDynamics):
                 "dt is 0, which marks a continuous model. Discretise it with "
                 "LinearSystem.from_continuous(A, B, dt=sample_time)."
             )
-        checked_dt = None if dt is None else as_positive(dt, "dt")
+        checked_dt = None if dt is None else settled(read_positive)(dt, "dt")
         # A NumPy scalar keeps every digit, and is data to `jit`, so a new value reuses the code.
         self.dt = checked_dt if dt is None or is_traced(dt) else np.float64(dt)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxctrl.base.checks import as_count, as_positive
+from jaxctrl.base.checks import as_count, read_positive
 from jaxctrl.base.errors import InputError
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.models.linear_system import LinearSystem
@@ -100,7 +100,7 @@ def three_state_benchmark() -> LinearSystem:
 
 
 def _each(value: Any, name: str, count: int, or_zero: bool = False) -> Float[Array, "*count"]:
-    return as_positive(value, name, (), (count,), or_zero=or_zero)
+    return read_positive(value, name, (), (count,), or_zero=or_zero)
 
 
 def _network(differences: np.ndarray, strengths: Array) -> Float[Array, "count count"]:
