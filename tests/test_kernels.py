@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import jaxctrl as jc
 from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.tracing import revised
 from jaxctrl.linalg.looped import gram, reflect_into, solve_definite
@@ -41,6 +42,15 @@ def test_only_a_cpu_loop_without_library_calls_is_joined(x, platform, is_kernel)
     traced = jax.jit(power).trace(np.eye(4), x, 2)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert ("xla_cpu_small_call" in text) == is_kernel
+
+
+def test_each_pass_of_a_long_gradient_is_a_kernel():
+    system = jc.plants.mass_spring_chain(4, actuated=[0, 3])
+    cost = jc.QuadraticCost(np.eye(8), np.eye(2))
+    gpc = jc.GPC(system, cost, memory=12)
+    slope = jax.jit(jax.grad(lambda w: jc.rollout(system, gpc, cost, w).total_cost))
+    text = slope.trace(np.ones((900, 8))).lower(lowering_platforms=("cpu",)).as_text()
+    assert text.count("xla_cpu_small_call") >= 3  # forward, again, and in reverse
 
 
 def test_arguments_that_the_compiler_simplifies_away_do_no_harm():
@@ -83,8 +93,9 @@ def test_a_revision_reaches_only_the_runs_that_ask_for_it():
 @pytest.mark.parametrize("size", [1, 11, 130])
 def test_a_definite_system_is_solved_as_numpy_solves_it(x64, size):
     rows, sides = noise(2 * size, size), noise(2, size, 1)
-    found = jax.jit(lambda rows: solve_definite(gram(rows), jnp.asarray(sides)))(rows)
-    assert_allclose(found, np.linalg.solve(rows.T @ rows, sides.T).T, rtol=1e-8)
+    found = jax.jit(lambda rows, b: solve_definite(gram(rows), rows[0] ** 2, b))(rows, sides)
+    matrix = rows.T @ rows + np.diag(rows[0] ** 2)
+    assert_allclose(found, np.linalg.solve(matrix, sides.T).T, rtol=1e-8)
 
 
 def test_reflections_leave_the_residuals_of_a_regression(x64):

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from jaxctrl.base.kernels import apart
 from jaxctrl.base.tracing import precise
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
 
 # A scan of no more steps than this, whose carries hold no more numbers in all, is one segment.
-# Recomputing it would cost time and save little.
-_SHORT, _LIGHT = 1024, 2**26
+# Beyond that, recomputing a step is quicker than storing it outside the cache.
+_SHORT, _LIGHT = 1024, 2**22
 
 
 def checkpointed_scan(body: Body, start: PyTree, rows: PyTree, steps: int) -> tuple[Any, Any]:
@@ -47,7 +48,7 @@ def _in_segments(body: Body, start: PyTree, rows: PyTree, *, steps: int) -> tupl
     count, rest = divmod(steps, length)
 
     def scan(carry: PyTree, rows: PyTree, length: int = length) -> tuple[Any, Any]:
-        return jax.lax.scan(lambda carry, row: body(carry, row), carry, rows, length=length)
+        return apart(lambda: jax.lax.scan(lambda *now: body(*now), carry, rows, length=length))
 
     whole = jax.tree.map(lambda x: x[: steps - rest].reshape(count, length, *x.shape[1:]), rows)
     carry, series = jax.lax.scan(jax.checkpoint(scan, prevent_cse=False), start, whole, count)

@@ -53,6 +53,15 @@ def hot_loop(loop: Callable[[], Result], *, in_turn: bool = False) -> Result:
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
+def apart(part: Callable[[], Result]) -> Result:
+    """Run part of a hot loop as a kernel of its own, since one huge kernel is slow to compile."""
+
+    def kernel_apart() -> Result:
+        return part()
+
+    return jax.jit(kernel_apart)()
+
+
 def on_cpu(there: Callable[..., Result], elsewhere: Callable[..., Result], *args: Any) -> Result:
     """Call one of two functions that give the same result, by the device that will run it."""
     return jax.lax.platform_dependent(*args, cpu=there, default=elsewhere)
@@ -96,8 +105,9 @@ def _lower(context: Any, value: Any, is_exit: bool) -> list[Any]:
             if "precision_config" in operation.attributes:
                 del operation.attributes["precision_config"]
         is_alone = getattr(module.axis_context, "num_devices", None) == 1
-        if is_alone and all(map(_fits, operations)):
-            _join(call, module)
+        for each in list(dict.fromkeys(filter(_is_apart, operations))) or [call]:
+            if is_alone and all(map(_fits, _within(each, module.symbol_table))):
+                _join(each, module)
         call.attributes[_TAGS] = ir.DictAttr.get({})  # so that its other exits pass it by
     return [value]
 
@@ -145,6 +155,10 @@ def _within(operation: Any, functions: Any) -> Iterator[Any]:
         for block in region:
             for inner in block:
                 yield from _within(inner, functions)
+
+
+def _is_apart(operation: Any) -> bool:
+    return _name(operation) == "call" and "kernel_apart" in operation.attributes["callee"].value
 
 
 def _fits(operation: Any) -> bool:

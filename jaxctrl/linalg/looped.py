@@ -24,16 +24,16 @@ def gram(rows: Rows) -> Square:
     return rowwise(lambda column: column @ rows, rows.T)
 
 
-def solve_definite(matrix: Square, rows: Rows) -> Rows:
-    """`rows matrix^-1`, by Cholesky's method."""
-    fixed = jax.lax.stop_gradient(matrix)
+def solve_definite(matrix: Square, ridge: Float[Array, " n"], rows: Rows) -> Rows:
+    """`rows (matrix + diag(ridge))^-1`, by Cholesky's method."""
+    fixed = jax.lax.stop_gradient(matrix + jnp.diag(ridge))
 
     def solve(_: object, rows: Rows) -> Rows:
         if len(fixed) > _LARGEST:
             return _by_library((fixed, rows))
         return on_cpu(_by_rows, _by_library, (fixed, rows))
 
-    multiply = precise(lambda rows: rowwise(lambda row: matrix @ row, rows))
+    multiply = precise(lambda rows: rowwise(lambda row: matrix @ row + ridge * row, rows))
     return jax.lax.custom_linear_solve(multiply, rows, precise(solve), symmetric=True)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxctrl.base.checks import as_array, as_count, as_key, as_positive
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import times
 from jaxctrl.base.tracing import choose, precise, when
 from jaxctrl.controllers.linear import StateFeedback
@@ -17,6 +18,7 @@ from jaxctrl.controllers.online.gpc import GPC
 from jaxctrl.core.controller import Feedback
 from jaxctrl.core.system import Action, State, Time
 from jaxctrl.identification.instruments import WHITENING, InstrumentedFit
+from jaxctrl.models import draws
 from jaxctrl.models.linear_system import LinearSystem
 
 
@@ -99,8 +101,8 @@ class AdaptiveGPC(StateFeedback):
         return AdaptiveGPCState(jnp.bool_(True), jnp.int32(0), record, fit, gpc, gpc.init())
 
     def _signs(self, age: Array) -> Action:
-        key = jax.random.fold_in(self.key, age)
-        return jax.random.rademacher(key, (len(self.K),), self.K.dtype)
+        draw = draws.uniform(self.key, age, self.K[:, 0])
+        return jnp.where(draw < 0, 1, -1).astype(draw.dtype)
 
     def act(self, state: AdaptiveGPCState, observation: State, t: Time) -> tuple[Action, Any]:
         probing = self.exploration * self._signs(state.age) - times(self.K, observation)
@@ -120,7 +122,7 @@ class AdaptiveGPC(StateFeedback):
             return ~accurate, fit, choose(accurate, self._controller(F, B), state.gpc)
 
         def learn() -> OnlineState:
-            return state.gpc.update(state.learned, feedback)
+            return hot_loop(lambda: state.gpc.update(state.learned, feedback))
 
         learned = when(~state.exploring, learn, state.learned)
         due = state.exploring & (row == self.explore - 1)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxctrl.base.checks import as_array, as_count, as_positive, with_shape
 from jaxctrl.base.errors import DivergenceError, checked
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.tracing import as_pytree_function, compiled
 from jaxctrl.controllers.online.features import Policy
 from jaxctrl.controllers.online.learner import IdealCost, Learner, Outcome
@@ -88,7 +89,8 @@ class ProjectedDescent(Learner):
         return state
 
     def update(self, state: Policy, loss: IdealCost, outcome: Outcome) -> Policy:
-        return self.descend(state, loss.gradient(state))
+        # A kernel of its own, as a projection's SVD keeps the whole loop from being one.
+        return self.descend(state, hot_loop(lambda: loss.gradient(state)))
 
 
 class Plays(NamedTuple):

@@ -61,9 +61,13 @@ class Leaders(NamedTuple):
         energy = kept * self.energy + added
         # The squares' own weighted mean comes first, since a fourth power could overflow.
         typical = jnp.sum(ratio(squares, added) * squares, axis=0)[None]
+        # Stacked, as a broadcast becomes a reduction in reverse, too long for a kernel.
+        products, sums = (
+            jnp.stack([x.ravel()] * 2) for x in (gram(features), jnp.stack(block.sums))
+        )
         return self._replace(
-            covariance=self.covariance.scaled(kept).add(gram(features).reshape(1, -1)),
-            sums=self.sums.scaled(kept).add(jnp.stack(block.sums).reshape(1, -1)),
+            covariance=self.covariance.scaled(kept).add(products),
+            sums=self.sums.scaled(kept).add(sums),
             energy=energy,
             power=self.power + ratio(added, energy) * (typical - self.power),
             news=kept * self.news + added,
@@ -79,13 +83,14 @@ class Leaders(NamedTuple):
         (_, m, d), stiffness, safe = self.policies.shape, secants.stiffness, secants.safe_stiffness
 
         def solve(k: Array) -> Policy:
-            unit = inverse_root(self.power[k])[None]
+            # The units matter only through the ridge, so only that carries their derivative.
+            power = jax.lax.stop_gradient(self.power[k])
+            unit, ridge = inverse_root(power)[None], priors[k] * ratio(self.power[k], power, 1)
             scaled = unit.T * self.covariance.total[k].reshape(d, d) * unit
             rounding = d * jnp.finfo(unit.dtype).eps * diagonal(scaled)
             anchor, of_cost, to_go = self.sums.total[k].reshape(3, m, d)
             step = rowwise(lambda row: row @ (of_cost + stiffness * to_go), inverse_curvature)
-            ridged = scaled + jnp.diag(priors[k] + rounding)
-            return solve_definite(ridged, (anchor - step / safe) * unit) * unit
+            return solve_definite(scaled, ridge + rounding, (anchor - step / safe) * unit) * unit
 
         def refit(leader: tuple[Any, ...]) -> Policy:
             k, is_due, policy = leader
