@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxctrl.base.checks import as_array
 from jaxctrl.base.errors import InputError, StabilityError, checked, nan_unless
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import symmetric, times
 from jaxctrl.base.schedules import scan_schedule
 from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
@@ -177,6 +178,8 @@ def backward_pass(
         return (problem.step(P, K), slope), Schedule(K, offset, P, curvature)
 
     matrices, time = (system.A, system.B), jnp.arange(steps, dtype=jnp.int32)
-    _, schedule = scan_schedule(step, (P, slope), matrices, time, steps, reverse=True)
+    _, schedule = hot_loop(
+        lambda: scan_schedule(step, (P, slope), matrices, time, steps, reverse=True)
+    )
     # A curvature that is not definite makes its gain NaN, and all the earlier ones.
     return schedule, jnp.isfinite(schedule.K[:1]).all()

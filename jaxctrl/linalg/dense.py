@@ -12,11 +12,11 @@ from jaxctrl.base.tracing import differentiable, in_turn_on_cpu, precise
 Square = Float[Array, "n n"]
 
 # Up to these sizes a library call is all overhead, so the arithmetic is spelled out.
-_FEW_TERMS, _SMALL_PRODUCT = 7, 2**13
+FEW_TERMS, _SMALL_PRODUCT = 7, 2**13
 _UNROLLED_FACTOR, _SMALL_FACTOR = 4, 12
 
 
-def product(*factors: Float[Array, "_ _"], most_terms: int = _FEW_TERMS) -> Float[Array, "_ _"]:
+def product(*factors: Float[Array, "_ _"], most_terms: int = FEW_TERMS) -> Float[Array, "_ _"]:
     """The matrix product, taken from the left. Sums of up to `most_terms` are spelled out."""
     left, *rest = factors
     for right in rest:
@@ -28,16 +28,16 @@ def product(*factors: Float[Array, "_ _"], most_terms: int = _FEW_TERMS) -> Floa
     return left
 
 
-def sum_of_products(*pairs: tuple[Array, Array]) -> Float[Array, "_ _"]:
+def sum_of_products(*pairs: tuple[Array, Array], most_terms: int) -> Float[Array, "_ _"]:
     """`a b + c d + ...`. If one of them needs a library call, that call takes the rest along."""
-    if all(_is_tiny(*pair) for pair in pairs):
-        first, *rest = (product(*pair) for pair in pairs)
+    if all(_is_tiny(*pair, most_terms) for pair in pairs):
+        first, *rest = (product(*pair, most_terms=most_terms) for pair in pairs)
         return sum(rest, first)
     lefts, rights = zip(*pairs, strict=True)
     return jnp.hstack(lefts) @ jnp.vstack(rights)
 
 
-def _is_tiny(left: Array, right: Array, most_terms: int = _FEW_TERMS) -> bool:
+def _is_tiny(left: Array, right: Array, most_terms: int) -> bool:
     return 0 < len(right) <= most_terms and left.size * right.shape[1] <= _SMALL_PRODUCT
 
 

@@ -13,7 +13,7 @@ from jaxctrl.base.numerics import ratio, symmetric
 from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, precise, settled
 from jaxctrl.linalg.accuracy import TOLERANCE, Error, accurate, rounding_forcing, share_of
 from jaxctrl.linalg.balance import balanced_units
-from jaxctrl.linalg.dense import Square, diagonal, inverse, product, solve, sum_of_products
+from jaxctrl.linalg.dense import FEW_TERMS, Square, diagonal, inverse, product, solve, sum_of_products
 from jaxctrl.linalg.lyapunov import accumulated, is_stable, lyapunov, most_doublings, read_dynamics
 
 Gain = Float[Array, "m n"]
@@ -30,13 +30,18 @@ class Riccati(NamedTuple):
     R: Float[Array, "m m"]
     S: Float[Array, "n m"]
 
+    @property
+    def most_terms(self) -> int:
+        """The longest sum that its products spell out."""
+        return FEW_TERMS
+
     def curvature(self, P: Square) -> Float[Array, "m m"]:
         """`R + B'PB`, the price of departing from the best action for one step."""
-        return self.R + product(self.B.T, P, self.B)
+        return self.R + product(self.B.T, P, self.B, most_terms=self.most_terms)
 
     def coupling(self, P: Square) -> Gain:
         """`B'PA + S'`, by which the state tilts that price."""
-        return product(self.B.T, P, self.A) + self.S.T
+        return product(self.B.T, P, self.A, most_terms=self.most_terms) + self.S.T
 
     def gain(self, P: Square) -> Gain:
         """The best `u = -K x` when the next state costs P."""
@@ -52,7 +57,8 @@ class Riccati(NamedTuple):
     def step(self, P: Square, K: Gain) -> Square:
         """The cost to go one step earlier, under K."""
         F, price = self.closed(K), product(K.T, self.R) - 2 * self.S
-        return symmetric(self.Q + sum_of_products((product(F.T, P), F), (price, K)))
+        pairs = (product(F.T, P, most_terms=self.most_terms), F), (price, K)
+        return symmetric(self.Q + sum_of_products(*pairs, most_terms=self.most_terms))
 
     def units(self) -> Float[Array, " n"]:
         """Units for the state that balance the problem."""

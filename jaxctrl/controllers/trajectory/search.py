@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxctrl.base.numerics import inverse_root, times
 from jaxctrl.base.tracing import Packed, choose, in_turn_on_cpu, when
 from jaxctrl.controllers.quadratic import is_definite
-from jaxctrl.controllers.trajectory.problem import Expansion, Problem, Trajectory, first_guess
+from jaxctrl.controllers.trajectory.problem import Expansion, Problem, StageWeights, Trajectory, first_guess
 from jaxctrl.controllers.trajectory.sweep import Sweep, sweep
 from jaxctrl.core.cost import Scalar
 from jaxctrl.linalg.dense import Square, diagonal
@@ -137,7 +137,7 @@ def _definite_sweep(
 
     def attempt(caution: Count) -> tuple[Sweep, Count]:
         rung = caution.astype(size.dtype)
-        convex = when(caution > 0, lambda: jax.vmap(_convex)(model.weights), exact)
+        convex = when(caution > 0, lambda: _convex(model.weights), exact)
         blend = exact + (rung / _CONVEX) ** 2 * (convex - exact)
         chosen = model._replace(weights=jnp.where(caution < _CONVEX, blend, convex))
         damping = (caution > _CONVEX) * _LEAST_DAMPING * _DAMPING_FACTOR ** (rung - _CONVEX - 1)
@@ -153,13 +153,21 @@ def _definite_sweep(
     return jax.lax.while_loop(failed, lambda last: attempt(last[1] + 1), first)
 
 
-def _convex(weights: Square) -> Square:
-    """The weights if they are semidefinite, and else with a diagonal that dominates its rows."""
-    own = diagonal(weights)
-    is_convex = is_definite(weights + jnp.diag(jnp.where(own == 0, 1, _LEAST_DAMPING * own)))
-    rows = jnp.sqrt(jnp.abs(own)) * times(jnp.abs(weights), inverse_root(jnp.abs(own)))
-    dominant = jnp.maximum(jnp.abs(own), rows - jnp.abs(own))
-    return weights + jnp.diag(jnp.where(is_convex, 0, dominant - own))
+def _convex(weights: StageWeights) -> StageWeights:
+    """Each step's weights if they are semidefinite, and else with a dominant diagonal."""
+
+    def shortfall(weights: Square) -> Array:
+        size = jnp.abs(own := diagonal(weights))
+        rows = jnp.sqrt(size) * times(jnp.abs(weights), inverse_root(size))
+        return jnp.maximum(size, rows - size) - own
+
+    def mended(weights: Square, lacking: Array) -> Square:
+        own = diagonal(weights)
+        is_convex = is_definite(weights + jnp.diag(jnp.where(own == 0, 1, _LEAST_DAMPING * own)))
+        return weights + jnp.diag(jnp.where(is_convex, 0, lacking))
+
+    lacking = jax.vmap(shortfall)(weights)
+    return when(lacking.any(), lambda: jax.vmap(mended)(weights, lacking), weights)
 
 
 def _line_search(

@@ -13,8 +13,20 @@ from jaxctrl.controllers.trajectory.problem import Actions, Expansion, States
 from jaxctrl.core.cost import Scalar
 from jaxctrl.core.system import State
 from jaxctrl.linalg.box import box_minimum, minimum_holding
-from jaxctrl.linalg.dense import Square, diagonal, product
+from jaxctrl.linalg.dense import FEW_TERMS, Square, diagonal, product
+from jaxctrl.linalg.riccati import Riccati
 from jaxctrl.models.saturation import Limits
+
+_SMALL_STATE = 16
+
+
+class _Stage(Riccati):
+    """Spells out longer products, so that a sweep is one kernel. A batch would be slower so."""
+
+    @property
+    def most_terms(self) -> int:
+        is_small = len(self.A) <= _SMALL_STATE and len(self.R) <= FEW_TERMS
+        return _SMALL_STATE if is_small else FEW_TERMS
 
 
 class Sweep(NamedTuple):
@@ -49,7 +61,7 @@ def sweep(
 
     def step(to_go: tuple[Square, State], row: tuple) -> tuple[tuple, tuple]:
         (P, slope), (A, B, weights, q, r, drift, u, held) = to_go, row
-        problem = riccati(A, B, weights)
+        problem = _Stage(*riccati(A, B, weights))
         ahead = slope + 2 * times(P, drift)
         pull, own = r + times(B.T, ahead), diagonal(problem.R)
         later = diagonal(problem.curvature(P)) - own
