@@ -12,7 +12,7 @@ from jaxctrl.analysis.superposition import Path, Record
 from jaxctrl.base.checks import as_array, as_count, as_series, check_covers
 from jaxctrl.base.errors import DivergenceError, InputError, checked, nan_unless
 from jaxctrl.base.numerics import inverse_root
-from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, when
+from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, settled, when
 from jaxctrl.controllers.disturbance_action import DisturbanceActionController
 from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.lqg import LQGController
@@ -93,9 +93,10 @@ def best_disturbance_action(
     loop = _Loop(design.observer, design.model.K, history, nominal)
     found = _search_policies(record, loop, design.model, offset is None and with_offset)
     policy = checked(*found, DivergenceError(_UNSETTLED))
-    return DisturbanceActionController.from_parts(
-        design.observer, design.model.K, history, policy, nominal
-    )
+    return _from_parts(design.observer, design.model.K, history, policy, nominal)
+
+
+_from_parts = settled(compiled(DisturbanceActionController.from_parts))
 
 
 def best_linear(

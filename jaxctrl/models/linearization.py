@@ -61,7 +61,7 @@ def _jacobians(system: System, x: Array, u: Array, t: Any) -> tuple[Any, ...]:
         moves, seen = jax.jacfwd(respond)(jnp.append(x, u), t)
     else:
         time, points = t + jnp.arange(len(u), dtype=t.dtype), jnp.hstack([x[: len(u)], u])
-        moves, seen = row_jacobians(lambda points: jax.vmap(respond)(points, time), points)[1]
+        moves, seen = jax.vmap(jax.jacfwd(respond))(points, time)
     C, D = None if system.observes == "state" else seen[..., :n], seen[..., n:] if late else None
     return moves[..., :n], moves[..., n:], C, D
 

@@ -35,7 +35,7 @@ from jaxctrl.models.linear_system import LinearSystem
 Optimizer = optax.GradientTransformation | Learner | None
 
 # A run that carries so many numbers fills a CPU's vectors alone, and alone it stays in the cache.
-_LONG_TRACE = 2**10
+_LONG_TRACE = 2**7
 
 
 class OnlineState(NamedTuple):
