@@ -67,6 +67,6 @@ def accurate(
     remedy = ENABLE_FLOAT64 if single else "Remove that mode, or change the basis."
     raise PrecisionError(
         f"{error.dtype} cannot solve this problem: rounding may leave a relative error of "
-        f"{estimate:.0e}. A mode is very near the unit circle or barely controllable, or the "
-        f"state's basis is ill-conditioned, as a companion form's is. {remedy}"
+        f"{estimate:.0e} or more. A mode is very near the unit circle or barely controllable, or "
+        f"the state's basis is ill-conditioned, as a companion form's is. {remedy}"
     )
