@@ -29,8 +29,8 @@ from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 # The share of any input's impulse response that an automatic truncation may leave out.
 _NEGLIGIBLE_TAIL = 0.05
 # XLA on CPU can compile a small loop into one kernel, but not if it holds a matrix product.
-# Below this many multiplications a product is therefore spelled out in vectors.
-_SMALL_PRODUCT = 2**14
+# Below so many multiplications a product is therefore spelled out in vectors, or taken by rows.
+_SMALL_PRODUCT, _FEW_VECTORS = 2**14, 40_000
 
 
 class Past(NamedTuple):
@@ -126,13 +126,13 @@ class Truncated(Counterfactual):
     the one reached from zero in `horizon` transitions, as in the paper.
     """
 
-    responses: Float[Array, "2*rows m n"]  # oldest first, twice, so any rotation is a slice
+    responses: Float[Array, "rows m n"]  # oldest first
     expiry: Float[Array, "n n"] | None
 
     @property
     def _rows(self) -> int:
         """The ring has a row for each step of the horizon, and one for the present."""
-        return len(self.responses) // 2
+        return len(self.responses)
 
     def init(self) -> Past:
         return self._rest(jnp.ones(self._rows, self.F.dtype))._replace(row=jnp.int32(0))
@@ -151,20 +151,18 @@ class Truncated(Counterfactual):
         row = jax.lax.rem(past.row + 1, jnp.int32(self._rows))
         return Past(None, natural, past.trace, row)
 
-    def _aligned(self, past: Past) -> Float[Array, "rows m n"]:
-        """The responses in the order of the ring's rows."""
-        assert past.row is not None
-        return jax.lax.dynamic_slice_in_dim(self.responses, self._rows - 1 - past.row, self._rows)
-
     def _effect(self, past: Past, policy: Policy) -> State:
-        if len(policy) * past.trace.size < _SMALL_PRODUCT:
+        if len(policy) * past.trace.size < _FEW_VECTORS:
             actions = jnp.stack([past.trace @ row for row in policy], axis=1)
         else:
             actions = past.trace @ policy.T
-        return actions.ravel() @ self._aligned(past).reshape(actions.size, -1)
+        assert past.row is not None
+        oldest_first = jnp.roll(actions, -1 - past.row, axis=0)
+        return oldest_first.ravel() @ self.responses.reshape(actions.size, -1)
 
     def echo(self, past: Past, gain: Gain) -> Features:
-        return jnp.tensordot(self._aligned(past), gain) @ past.trace / len(gain)
+        assert past.row is not None
+        return jnp.roll(jnp.tensordot(self.responses, gain), 1 + past.row) @ past.trace / len(gain)
 
 
 @settled
@@ -188,7 +186,7 @@ def truncated(
     responses = impulse_response(F, system.B, horizon)[::-1].mT
     responses = jnp.pad(responses, ((0, 1), (0, 0), (0, 0)))  # the present action has none yet
     expiry = jnp.linalg.matrix_power(F, horizon) if expires else None
-    return Truncated(history, K, F, responses.sum(axis=0).T, jnp.vstack([responses] * 2), expiry)
+    return Truncated(history, K, F, responses.sum(axis=0).T, responses, expiry)
 
 
 def cheapest(system: LinearSystem, model: QuadraticModel, history: History) -> Counterfactual:
