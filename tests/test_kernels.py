@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
-from jaxctrl.base.kernels import hot_loop
+from jaxctrl.base.kernels import hot_loop, on_this_thread
 from jaxctrl.base.tracing import revised
 from jaxctrl.linalg.looped import gram, reflect_into, solve_definite
 from tests.reference import noise
@@ -62,6 +62,13 @@ def test_arguments_that_the_compiler_simplifies_away_do_no_harm():
         return hot_loop(lambda: jax.lax.fori_loop(0, known, step, x))
 
     assert_allclose(jax.jit(grown)(jnp.arange(3.0), jnp.ones(3)), [0, 1, 32])
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU runs a call on its caller")
+def test_a_call_on_this_thread_is_done_when_it_returns():
+    call, x = jax.jit(lambda x: on_this_thread(x @ x)), jnp.ones((500, 500))
+    assert all(call(x).is_ready() for _ in range(3))
+    assert_allclose(call(x), 500)
 
 
 def test_a_long_inner_product_is_left_to_the_library():

@@ -1,5 +1,6 @@
-"""Sweeps and comparisons beside a hand-written `jit(vmap(...))`, and files beside NumPy's."""
+"""Sweeps and comparisons beside a plain `jit(vmap(...))`; files and plots beside bare ones."""
 
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 
 import jaxctrl as jc
 from benchmarks import shared
@@ -80,6 +83,27 @@ def file_rows(rng, folder, steps):
     yield Row("files", "eager", f"load {size}", lambda: jc.load(ours), {"NumPy": load})
 
 
+def plot_row(rng, steps):
+    """Both draw the same lines, labels and legend, down to the pixels."""
+    system = shared.random_plant(4, 2, rng)
+    cost = shared.unit_cost(system)
+    run = jc.rollout(system, jc.lqr(system, cost), cost, rng.standard_normal((steps, 4)))
+
+    def drawn(plot):
+        canvas = FigureCanvasAgg(Figure())
+        plot(canvas.figure.subplots())
+        canvas.draw()
+        return np.float32(canvas.buffer_rgba())
+
+    def bare(ax):
+        ax.plot(run.states, label=[f"x[{k}]" for k in range(4)], lw=1.2)
+        ax.set(xlabel="step", ylabel="states")
+        ax.legend(fontsize="small")
+
+    ours = functools.partial(drawn, lambda ax: jc.plot.trajectories(run, ax=ax))
+    return Row("plots", "eager", f"T={steps}", ours, {"Matplotlib": lambda: drawn(bare)})
+
+
 def rows(rng):
     yield sweep_row(1000)
     yield sweep_row(20_000)
@@ -88,3 +112,5 @@ def rows(rng):
     with tempfile.TemporaryDirectory() as folder:
         for steps in 1000, 1_000_000:
             yield from file_rows(rng, Path(folder), steps)
+    yield plot_row(rng, 200)
+    yield plot_row(rng, 20_000)
