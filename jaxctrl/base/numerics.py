@@ -24,7 +24,7 @@ class RunningSum(NamedTuple):
     def add(self, term: Array) -> "RunningSum":
         term = term + self.lost
         total = self.total + term
-        return RunningSum(total, jax.lax.stop_gradient(term - (total - self.total)))
+        return RunningSum(total, term - (total - self.total))
 
 
 def ratio(numerator: ArrayLike, denominator: Array, otherwise: ArrayLike = 0) -> Array:
