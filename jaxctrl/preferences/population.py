@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,11 +19,14 @@ from jaxctrl.core.controller import Controller
 from jaxctrl.core.disturbance import Disturbance, Signal
 from jaxctrl.core.loop import LoopState
 from jaxctrl.core.rollout import Run, rollout
+from jaxctrl.preferences.lanes import lanewise
 from jaxctrl.preferences.sphere import Direction, as_directions
 from jaxctrl.preferences.users import User, as_user, dissatisfaction
 
-_BLOCK_BYTES = 192_000  # a block of users takes all its steps while it is in cache
-_LANES = 8  # a block has rows of this many users, as JAX 0.10 does not vectorise a flat one well
+_BLOCK_BYTES = 15_000  # a block of users takes all its steps in one kernel, while it is in cache
+_LANES = 8  # a block fills whole vectors
+# A longer preference fills vectors by itself. Its products are library calls, which want more rows.
+_SHORT, _LIBRARY_BLOCK_BYTES = 40, 192_000
 _CHUNKS_PER_CORE = 8
 _WORK_PER_CHUNK = 2 * 10**6  # entries times steps; less does not repay a thread
 
@@ -79,7 +83,7 @@ def simulate(
     chunks, blocks, block = _arrangement(x0, steps)
 
     def run_chunk(number: int, blocks: int = blocks) -> Run:
-        return _run_chunk(setting, x0, np.int32(number), (blocks, *block), steps, record)
+        return _run_chunk(setting, x0, np.int32(number), (blocks, block), steps, record)
 
     # The first chunk compiles for them all, and shows up a transformation that the arguments hide.
     if is_traced((setting, x0)) or is_traced(first := run_chunk(0)):
@@ -93,18 +97,19 @@ def simulate(
     return run
 
 
-def _arrangement(x0: Array, steps: int) -> tuple[int, int, tuple[int, int]]:
-    """How many chunks to dispatch, how many blocks each runs in turn, and a block's shape."""
+def _arrangement(x0: Array, steps: int) -> tuple[int, int, int]:
+    """How many chunks to dispatch, how many blocks each runs in turn, and a block's size."""
     users, d = x0.shape
     if jax.default_backend() != "cpu":
-        return 1, 1, (1, users)
-    blocks = -(-users // max(_BLOCK_BYTES // (d * x0.itemsize), _LANES))
+        return 1, 1, users
+    room = _BLOCK_BYTES if d <= _SHORT else _LIBRARY_BLOCK_BYTES
+    blocks = -(-users // max(room // (d * x0.itemsize), _LANES))
     worthwhile = max(x0.size * steps // _WORK_PER_CHUNK, 1)
     chunks = min(blocks, worthwhile, _CHUNKS_PER_CORE * cores())
     if chunks > cores():
         chunks += -chunks % cores()  # so that the cores finish together
     blocks = -(-blocks // chunks)
-    return chunks, blocks, (-(-users // (chunks * blocks * _LANES)), _LANES)
+    return chunks, blocks, -(-users // (chunks * blocks * _LANES)) * _LANES
 
 
 @compiled
@@ -131,13 +136,14 @@ def _run_chunk(
     size = math.prod(shape)
     # The last user fills any spare places.
     indices = jnp.minimum(number * size + jnp.arange(size), len(x0) - 1)
-    return jax.lax.map(jax.vmap(jax.vmap(run_user)), indices.reshape(shape))
+    run_block = partial(lanewise, run_user) if x0.shape[1] <= _SHORT else jax.vmap(run_user)
+    return jax.lax.map(run_block, indices.reshape(shape))
 
 
 @compiled
 def _join(runs: list[Run], users: int) -> Run:
     def join(*parts: Array) -> Array:
         whole = jnp.concatenate(parts)
-        return whole.reshape(math.prod(whole.shape[:3]), *whole.shape[3:])[:users]
+        return whole.reshape(math.prod(whole.shape[:2]), *whole.shape[2:])[:users]
 
     return jax.tree.map(join, *runs)

@@ -128,7 +128,9 @@ class SignLearner(Controller):
         return jnp.zeros((), self.pair.dtype)
 
     def act(self, state: Scalar, observation: None, t: Time) -> tuple[Action, Scalar]:
-        return nan_unless(jnp.isfinite(state), jnp.where(state >= 0, *self.pair)), state
+        # Over a population, XLA would make a selection between the two items a slow gather.
+        liked = nan_unless(jnp.isfinite(state), (state >= 0).astype(state.dtype))
+        return liked * self.pair[0] + (1 - liked) * self.pair[1], state
 
     def update(self, state: Scalar, feedback: Feedback) -> Scalar:
         rating = feedback.observation[0]

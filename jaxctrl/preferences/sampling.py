@@ -39,8 +39,14 @@ def thresholds_of(weights: Weights) -> Weights:
 
 def place_of_largest(values: Float[Array, " options"]) -> Int[Array, ""]:
     """`argmax`. Over a batch, these two reductions are several times quicker."""
+
+    def largest(values: Array) -> Array:
+        # A selection keeps it out of XLA's library, and in step with the batch.
+        least = np.array(-np.inf, values.dtype)
+        return jax.lax.reduce(values, least, lambda a, b: jax.lax.select(a > b, a, b), (0,))
+
     values, places = jax.lax.stop_gradient(values), jnp.arange(len(values), dtype=values.dtype)
-    return jnp.where(values == values.max(), places, len(values) - 1).min().astype(int)
+    return -largest(-jnp.where(values == largest(values), places, len(values) - 1)).astype(int)
 
 
 def seed_of(key: Any, stream: int) -> Seed:
@@ -105,6 +111,8 @@ class Lottery(Controller):
 
     def act(self, state: None, observation: Any, t: Time) -> tuple[Action, None]:
         if self.thresholds is None:
-            return self.options[_random_bits(self.seed, t) % len(self.options)], None
+            index = _random_bits(self.seed, t) % len(self.options)
+            # Without the barrier, XLA would hash again for each entry of the row.
+            return self.options[jax.lax.optimization_barrier(index)], None
         index, one = draw(self.seed, self.thresholds, t)
         return one * self.options[index], None

@@ -1,6 +1,7 @@
 """Preferences and items as unit vectors."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -25,7 +26,12 @@ def inner(a: Direction, b: Direction) -> Float[Array, ""]:
     """The inner product. A population runs up to four times as fast on it as on `numerics`'s."""
     if len(a) > _FUSED_SIZE:
         return jnp.dot(a, b, precision="highest")
-    info = jnp.finfo((terms := a * b).dtype)
+    return add_up(a * b)
+
+
+def add_up(terms: Float[Array, "d *batch"]) -> Float[Array, "*batch"]:
+    """The sum along the first axis."""
+    info = jnp.finfo(terms.dtype)
 
     # The rounding changes nothing, but XLA would hand a plain reduction to a library that is ten
     # times slower on short rows.
@@ -57,9 +63,16 @@ def squared_distance(a: Direction, b: Direction) -> Float[Array, ""]:
 def angle(a: Direction, b: Direction) -> Float[Array, ""]:
     """The angle between unit vectors. Unlike an arc cosine, it keeps its digits near 0 and pi."""
     near, far = squared_distance(a, b), squared_distance(a, -b)
-    less, more = jnp.where(near < far, near, far), jnp.where(near < far, far, near)
-    acute = 2 * jnp.arctan(less * inverse_root(less * more))
+    less = jnp.where(near < far, near, far)
+    acute = 2 * _arcsine(less / (near + far))
     return jnp.where(near < far, acute, jnp.pi - acute)
+
+
+def _arcsine(square: Float[Array, ""]) -> Float[Array, ""]:
+    """The angle whose sine has this square, at most a half. JAX 0.10 does not vectorise its own."""
+    terms = range(jnp.finfo(square.dtype).nmant - 4)  # each gains at least a bit
+    series = [math.comb(2 * k, k) / 4**k / (2 * k + 1) for k in reversed(terms)]
+    return square * inverse_root(square) * functools.reduce(lambda x, c: x * square + c, series)
 
 
 @settled
