@@ -1,19 +1,20 @@
 """What a run did to a user, and to a population."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.errors import InputError, is_traced, is_violated
-from jaxctrl.base.tracing import compiled
+from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.core.rollout import Run
-from jaxctrl.preferences.recommenders import favourite
+from jaxctrl.preferences.lanes import lanewise
+from jaxctrl.preferences.sampling import place_of_largest
 from jaxctrl.preferences.sphere import (
     Catalogue,
-    Direction,
     angle,
     as_catalogue,
     as_directions,
@@ -21,7 +22,7 @@ from jaxctrl.preferences.sphere import (
     squared_distance,
 )
 
-_BLOCK = 2**10  # so many rows stay in a cache, and a product adds them up accurately
+_BLOCK = 2**9  # so many rows stay in a cache, and a product adds them up accurately
 
 
 def regret(run: Run, catalogue: Any = None) -> Float[Array, "*users T"]:
@@ -41,15 +42,15 @@ def regret(run: Run, catalogue: Any = None) -> Float[Array, "*users T"]:
 
 @compiled
 def _regret(states: Array, items: Array, catalogue: Catalogue | None) -> Array:
-    def loss(row: tuple[Direction, Direction]) -> Array:
-        # Half a squared chord is `1 - x'q`, without the rounding that piles up once q is near x.
-        x, shown = row
-        best = x if catalogue is None else favourite(catalogue, x)
-        return (squared_distance(x, shown) - squared_distance(x, best)) / 2
-
-    rows = tuple(x.reshape(-1, x.shape[-1]) for x in (states[..., :-1, :], items))
-    losses = jax.lax.map(loss, rows, batch_size=_BLOCK)
-    return jnp.cumsum(losses.reshape(items.shape[:-1]), axis=-1)
+    x, best = states[..., :-1, :], states
+    if catalogue is not None:
+        rows = states.reshape(-1, d := x.shape[-1])
+        blocks = jnp.pad(rows, ((0, -len(rows) % _BLOCK), (0, 0))).reshape(-1, _BLOCK, d)
+        places = jax.lax.map(partial(lanewise, lambda x: place_of_largest(catalogue @ x)), blocks)
+        best = catalogue[places.ravel()[: len(rows)].reshape(states.shape[:-1])]
+    # Half a squared chord is `1 - x'q`, without the rounding that piles up once q is near x.
+    chords = jnp.vectorize(squared_distance, signature="(d),(d)->()")
+    return jnp.cumsum(chords(x, items) - chords(x, best[..., :-1, :]), axis=-1) / 2
 
 
 def drift(states: Any, reference: Any = None) -> Float[Array, "*users T"]:
@@ -102,20 +103,39 @@ def _mean_cosine(x: Float[Array, "users *T d"]) -> Array:
 @compiled
 def _cosine_variance(x: Float[Array, "users *T d"]) -> Array:
     """Over all pairs, in time linear in the number of users."""
-    (users, *_, d), centre = x.shape, jnp.broadcast_to(x.mean(axis=0), x.shape)
+    (users, *steps, d), centre = x.shape, x.mean(axis=0).reshape(-1, x.shape[-1], 1)
+    size = -(-users // -(-users // _BLOCK))
+
     # In terms of offsets the variance is a sum of squares, so nothing cancels near consensus.
-    along = jnp.vectorize(inner, signature="(d),(d)->()")(x - centre, centre)
-    blocks = -(-users // _BLOCK)
-    offsets = jnp.pad((x - centre).reshape(users, -1, d), ((0, -users % blocks), (0, 0), (0, 0)))
-    offsets = offsets.reshape(blocks, -1, *offsets.shape[1:])
-    spread = jax.lax.map(lambda x: jnp.einsum("uti,utj->tij", x, x), offsets).sum(axis=0) / users
-    return jnp.sum(spread**2, axis=(1, 2)).reshape(x.shape[1:-1]) + 2 * jnp.mean(along**2, axis=0)
+    def sums(start: Array) -> tuple[Array, Array]:
+        block = jax.lax.dynamic_slice_in_dim(x.reshape(users, -1), start, size).T
+        is_new = jnp.minimum(start, users - size) + jnp.arange(size) >= start
+        offsets = (block.reshape(-1, d, size) - centre) * is_new[None, None]
+        return offsets @ offsets.mT, jnp.sum((centre.mT @ offsets) ** 2, axis=(1, 2))
+
+    spread, along = (x.sum(axis=0) / users for x in jax.lax.map(sums, jnp.arange(0, users, size)))
+    return (jnp.sum(spread**2, axis=(1, 2)) + 2 * along).reshape(steps)
 
 
 def _as_stack(value: Any, name: str, axis: str) -> Array:
     if value is None:
         raise InputError(f"{name} is None. Have the run record 'states'.")
-    vectors = as_directions(value, name)
+    vectors = value if _is_normalised(value) else as_directions(value, name)
     if vectors.ndim < 2:
         raise InputError(f"{name} has shape {vectors.shape}, but needs shape ({axis}, d).")
     return vectors
+
+
+def _is_normalised(value: Any) -> bool:
+    """Whether it holds unit vectors already, as a run does. Looking costs far less than a copy."""
+    if is_traced(value) or not isinstance(value, jax.Array):
+        return False
+    is_stack = value.ndim > 1 and value.shape[-1] > 1 and value.dtype in (np.float32, np.float64)
+    return is_stack and value.size > 0 and bool(_have_unit_length(value))
+
+
+@settled
+@compiled
+def _have_unit_length(vectors: Float[Array, "*batch d"]) -> Bool[Array, ""]:
+    squares = jnp.vectorize(inner, signature="(d),(d)->()")(vectors, vectors)
+    return jnp.all(jnp.abs(squares - 1) <= 6 * jnp.finfo(vectors.dtype).eps)
