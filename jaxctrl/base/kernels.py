@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.core import eval_jaxpr
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
 
 from jaxctrl.base.tracing import differentiable, in_turn_if_alone
 
@@ -51,9 +53,31 @@ def hot_loop(loop: Callable[[], Result], *, in_turn: bool = False) -> Result:
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
+def apart(part: Callable[[], Result]) -> Result:
+    """Run part of a hot loop as a kernel of its own, since one huge kernel is slow to compile."""
+
+    def kernel_apart() -> Result:
+        return part()
+
+    return jax.jit(kernel_apart)()
+
+
 def on_cpu(there: Callable[..., Result], elsewhere: Callable[..., Result], *args: Any) -> Result:
     """Call one of two functions that give the same result, by the device that will run it."""
     return jax.lax.platform_dependent(*args, cpu=there, default=elsewhere)
+
+
+def on_this_thread(array: Array) -> Array:
+    """An identity, which has a CPU run the whole compiled call on the thread that made it.
+
+    Handing a short call to another thread and back doubles its time. JAX does not hand over one
+    that names a host callback, even one that XLA drops. Nor does it cache such a call on disk.
+    """
+
+    def with_callback(array: Array) -> Array:
+        return jnp.where(False, jax.pure_callback(lambda x: x, array, array), array)
+
+    return on_cpu(with_callback, lambda array: array, array)
 
 
 def rowwise(function: Callable[[Any], Result], rows: Any) -> Result:
@@ -81,8 +105,9 @@ def _lower(context: Any, value: Any, is_exit: bool) -> list[Any]:
             if "precision_config" in operation.attributes:
                 del operation.attributes["precision_config"]
         is_alone = getattr(module.axis_context, "num_devices", None) == 1
-        if is_alone and all(map(_fits, operations)):
-            _join(call, module)
+        for each in list(dict.fromkeys(filter(_is_apart, operations))) or [call]:
+            if is_alone and all(map(_fits, _within(each, module.symbol_table))):
+                _join(each, module)
         call.attributes[_TAGS] = ir.DictAttr.get({})  # so that its other exits pass it by
     return [value]
 
@@ -130,6 +155,10 @@ def _within(operation: Any, functions: Any) -> Iterator[Any]:
         for block in region:
             for inner in block:
                 yield from _within(inner, functions)
+
+
+def _is_apart(operation: Any) -> bool:
+    return _name(operation) == "call" and "kernel_apart" in operation.attributes["callee"].value
 
 
 def _fits(operation: Any) -> bool:
