@@ -1,14 +1,16 @@
 """Poles, and what a plant's inputs reach and its outputs show."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Complex, Float
+from jaxtyping import Array, Bool, Complex, Float, Int
 
 from jaxctrl.base.checks import as_count
 from jaxctrl.base.errors import InputError
+from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import inverse_root, symmetric
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.linalg.accuracy import Error, accurate
@@ -20,6 +22,7 @@ from jaxctrl.models.bilinear_system import BilinearSystem
 from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 
 _TRIALS = 6
+_put = partial(jax.lax.dynamic_update_index_in_dim, axis=0)  # a kernel cannot hold a scatter
 
 
 def poles(system: LinearSystem) -> Complex[Array, " n"]:
@@ -134,10 +137,11 @@ def is_observable(system: LinearSystem) -> Bool[Array, ""]:
 
 @compiled
 def _spans(system: LinearSystem, dual: bool) -> Bool[Array, ""]:
-    """Grow an orthonormal basis from the columns of B and then A times it, the largest first.
+    """Whether each new direction of the staircase is real.
 
     Rounding can grow until it passes for a new direction, so no threshold is safe. But its size
-    changes when the data are jostled by a few roundings, and a real direction's does not.
+    changes when the data are jostled by a few roundings, and a real direction's does not. Most
+    plants need no such trials, since one far harder jostle leaves all their sizes as they were.
     """
     A, B = jax.lax.stop_gradient(_pair(system, dual))
     n, eps = len(A), jnp.finfo(A.dtype).eps
@@ -149,27 +153,49 @@ def _spans(system: LinearSystem, dual: bool) -> Bool[Array, ""]:
 
     # B is made large, so that a state that it drives only weakly is rescaled too.
     units = balanced_units(A, jnp.sum((1e3 * normalised(B)) ** 2, axis=1), jnp.zeros_like(A[0]))
-    data = jnp.hstack([A * units[None] / units[:, None], normalised(B / units[:, None])])
-    jostles = np.random.default_rng(0).uniform(-eps, eps, (_TRIALS, *data.shape)).astype(A.dtype)
-    As, Bs = jnp.split(data[None] + 2 * jostles * data[None], [n], axis=2)
-    As *= inverse_root(jnp.sum(As**2, axis=(1, 2), keepdims=True))
+    A = A * units[None] / units[:, None]
+    data = jnp.hstack([A * inverse_root(jnp.sum(A**2)), normalised(B / units[:, None])]).T
+    jostles = np.random.default_rng(0).uniform(-2, 2, (_TRIALS + 1, *data.shape)).astype(A.dtype)
+    hard = eps**0.5
+    jostles *= np.array([eps, hard] + [eps] * (_TRIALS - 1))[:, None, None]
 
-    # Vectors are rows from here on, as a product is slow when its left factor is transposed.
-    def outside(basis: Square, vectors: Array) -> Array:
-        return vectors - product(vectors, basis.T, basis)
+    def agree(sizes: Float[Array, "trials n"], least: Any) -> Bool[Array, ""]:
+        return jnp.all((sizes.min(axis=0) > least) & (sizes.max(axis=0) < 1.2 * sizes.min(axis=0)))
 
-    def extend(A: Square, basis: Square, candidates: Array, k: Array, best: Array) -> tuple:
-        new = outside(basis, candidates[best, None])
-        new *= inverse_root(jnp.sum(new**2))
-        basis = basis.at[k].set(new[0])
+    def is_clear(sizes: Array) -> Bool[Array, ""]:
+        return agree(sizes[:2], hard)
+
+    def trial(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, sizes, order = carry
+        order, found = _staircase(data + jnp.asarray(jostles)[count] * data, order)
+        return count + 1, _put(sizes, found, count), order
+
+    start = jnp.int32(0), jnp.zeros((len(jostles), n), A.dtype), jnp.full(n, -1, jnp.int32)
+    _, sizes, _ = hot_loop(
+        lambda: jax.lax.while_loop(lambda x: (x[0] <= _TRIALS) & ~is_clear(x[1]), trial, start)
+    )
+    return is_clear(sizes) | agree(jnp.vstack([sizes[:1], sizes[2:]]), eps)
+
+
+def _staircase(data: Float[Array, "n+m n"], order: Int[Array, " n"]) -> tuple[Array, Array]:
+    """Grow an orthonormal basis from the columns of B and then A times it. `data` is `[A B]'`.
+
+    It gives the candidate taken at each step and its size. That is the largest, unless `order`
+    names one.
+    """
+    n = data.shape[1]
+    images, first = jnp.split(data, [n])
+
+    def grow(carry: tuple[Square, Array], step: tuple[Array, Array]) -> tuple[tuple, tuple]:
+        (basis, candidates), (k, named) = carry, step
+        squares = jnp.sum(candidates**2, axis=1)
+        best = jnp.where(named < 0, jnp.argmax(squares).astype(named.dtype), named)
+        new = candidates[best] - basis @ candidates[best] @ basis
+        new *= inverse_root(new @ new)
+        basis, image = _put(basis, new, k), new @ images
         # The chosen vector's place passes to its image, so there are never more than m.
-        return basis, outside(basis, candidates.at[best].set(product(new, A.T)[0]))
+        candidates -= jnp.outer(candidates @ new, new)
+        candidates = _put(candidates, image - basis @ image @ basis, best)
+        return (basis, candidates), (best, jnp.sqrt(squares[best]))
 
-    def grow(k: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        bases, candidates, real = carry
-        sizes = jnp.linalg.norm(candidates, axis=2)
-        best = jnp.argmax(sizes.min(axis=0))
-        real &= (sizes[:, best].min() > eps) & (sizes[:, best].max() < 1.2 * sizes[:, best].min())
-        return *jax.vmap(extend, (0, 0, 0, None, None))(As, bases, candidates, k, best), real
-
-    return jax.lax.fori_loop(0, n, grow, (jnp.zeros_like(As), Bs.mT, jnp.bool_(True)))[2]
+    return jax.lax.scan(grow, (jnp.zeros_like(images), first), (jnp.arange(n), order))[1]

@@ -13,7 +13,15 @@ from jaxctrl.base.numerics import ratio, symmetric
 from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, precise, settled
 from jaxctrl.linalg.accuracy import TOLERANCE, Error, accurate, rounding_forcing, share_of
 from jaxctrl.linalg.balance import balanced_units
-from jaxctrl.linalg.dense import FEW_TERMS, Square, diagonal, inverse, product, solve, sum_of_products
+from jaxctrl.linalg.dense import (
+    FEW_TERMS,
+    Square,
+    diagonal,
+    inverse,
+    product,
+    solve,
+    sum_of_products,
+)
 from jaxctrl.linalg.lyapunov import accumulated, is_stable, lyapunov, most_doublings, read_dynamics
 
 Gain = Float[Array, "m n"]

@@ -16,7 +16,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxctrl.base.numerics import inverse_root, times
 from jaxctrl.base.tracing import Packed, choose, in_turn_on_cpu, when
 from jaxctrl.controllers.quadratic import is_definite
-from jaxctrl.controllers.trajectory.problem import Expansion, Problem, StageWeights, Trajectory, first_guess
+from jaxctrl.controllers.trajectory.problem import (
+    Expansion,
+    Problem,
+    StageWeights,
+    Trajectory,
+    first_guess,
+)
 from jaxctrl.controllers.trajectory.sweep import Sweep, sweep
 from jaxctrl.core.cost import Scalar
 from jaxctrl.linalg.dense import Square, diagonal
