@@ -283,6 +283,13 @@ def harm_rows(rng, items=20, d=3, users=2000):
     yield Row("optimised_policy", "eager", f"{len(uniform)} slates", ours, peers, as_good)
 
 
+def uniform_rows(rng, items, size):
+    model = prefs.HarmModel(directions(rng, items, 3), np.zeros(items, bool), size)
+    count, ours = len(model.slates), partial(prefs.uniform_policy, model)
+    peers = {"NumPy": lambda: np.full(count, 1 / count, np.float32)}
+    yield Row("harm model", "eager", f"uniform {count} slates", ours, peers)
+
+
 def rows(rng):
     for kind, *size in ("shared", 200, 3), ("shared", 100, 32), ("greedy", 20, 5), ("own", 100, 3):
         yield from population_rows(rng, kind, 50_000, *size)
@@ -295,3 +302,4 @@ def rows(rng):
     for size in (30, 3), (300, 8):
         yield from steering_rows(rng, *size)
     yield from harm_rows(rng)
+    yield from uniform_rows(rng, 100, 3)

@@ -25,8 +25,12 @@ _FEW_ITEMS = 16  # up to so many for each place on a slate, a product beats look
 
 def uniform_policy(model: HarmModel) -> Policy:
     """Every slate equally often."""
-    count = len(as_model(model).slates)
-    return jnp.full(count, 1 / count, model.catalogue.dtype)
+    return _uniform(len(as_model(model).slates), model.catalogue.dtype)
+
+
+@compiled
+def _uniform(count: int, dtype: jnp.dtype) -> Policy:
+    return jnp.full(count, 1 / count, dtype)
 
 
 def top_k_policy(model: HarmModel, inherent: Any) -> Policy:
@@ -34,12 +38,12 @@ def top_k_policy(model: HarmModel, inherent: Any) -> Policy:
 
     For a profile that stood still, it would have both the most clicks and the least harm.
     """
-    return _top_k(*in_one_dtype(model, as_profile(model, inherent, "inherent")))
+    return _top_k(model, as_profile(model, inherent, "inherent"))
 
 
 def alternating_policy(model: HarmModel, inherent: Any) -> Policy:
     """Take the top slate, let the profile come to rest, and repeat until a slate comes up again."""
-    return came_to_rest(*_alternate(*in_one_dtype(model, as_profile(model, inherent, "inherent"))))
+    return came_to_rest(*_alternate(model, as_profile(model, inherent, "inherent")))
 
 
 def always(model: HarmModel, index: Int[Array, ""]) -> Policy:
@@ -64,13 +68,14 @@ def _top_slate(model: HarmModel, profile: Profile) -> Int[Array, ""]:
 
 @compiled
 def _top_k(model: HarmModel, inherent: Profile) -> Policy:
+    model, inherent = in_one_dtype(model, inherent)
     finite = jnp.isfinite(model.catalogue @ inherent).all()
     return nan_unless(finite, always(model, _top_slate(model, inherent)))
 
 
 @compiled
 def _alternate(model: HarmModel, inherent: Profile) -> tuple[Policy, Bool[Array, ""]]:
-    model, inherent = jax.lax.stop_gradient((model, inherent))
+    model, inherent = jax.lax.stop_gradient(in_one_dtype(model, inherent))
 
     def respond(carry: tuple) -> tuple:
         index, tried, _ = carry

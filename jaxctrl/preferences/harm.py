@@ -120,9 +120,9 @@ def _all_slates(harmful: Any, size: int) -> np.ndarray:
 
 @compiled
 def _are_slates(slates: Float[Array, "*slates k"], harmful: Any) -> Bool[Array, ""]:
-    slates = jnp.sort(slates)
     index = slates.astype(int)
-    distinct = jnp.diff(index, prepend=-1) > 0
+    # A sort would be most of a step in a batch of runs.
+    distinct = jnp.sum(index[..., None] == index[..., None, :], axis=-1) == 1
     shown = (index >= 0) & (index < len(harmful)) & ~harmful[index] & distinct
     return ((slates == index) & (shown | (index == -1))).all()
 
@@ -167,7 +167,7 @@ def choices(model: HarmModel, profile: Profile, policy: Policy) -> Choices:
         margins, members = logits - jnp.log(model.outside), membership(model)
         scores = jnp.exp(jnp.minimum(margins, _LARGEST_MARGIN))
         ignores = policy / (1 + members @ scores)
-        by_item = scores * (ignores @ members), ignores.sum()
+        by_item = scores * (members.T @ ignores), ignores.sum()
         clicked, ignored = when(margins.max() >= _LARGEST_MARGIN, by_place, by_item)
     else:
         clicked, ignored = by_place()

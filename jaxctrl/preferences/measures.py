@@ -1,6 +1,5 @@
 """What a run did to a user, and to a population."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +10,6 @@ from jaxtyping import Array, Bool, Float
 from jaxctrl.base.errors import InputError, is_traced, is_violated
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.core.rollout import Run
-from jaxctrl.preferences.lanes import lanewise
 from jaxctrl.preferences.sampling import place_of_largest
 from jaxctrl.preferences.sphere import (
     Catalogue,
@@ -44,10 +42,9 @@ def regret(run: Run, catalogue: Any = None) -> Float[Array, "*users T"]:
 def _regret(states: Array, items: Array, catalogue: Catalogue | None) -> Array:
     x, best = states[..., :-1, :], states
     if catalogue is not None:
-        rows = states.reshape(-1, d := x.shape[-1])
-        blocks = jnp.pad(rows, ((0, -len(rows) % _BLOCK), (0, 0))).reshape(-1, _BLOCK, d)
-        places = jax.lax.map(partial(lanewise, lambda x: place_of_largest(catalogue @ x)), blocks)
-        best = catalogue[places.ravel()[: len(rows)].reshape(states.shape[:-1])]
+        rows = states.reshape(-1, x.shape[-1])
+        places = jax.lax.map(lambda x: place_of_largest(catalogue @ x), rows, batch_size=_BLOCK)
+        best = catalogue[places.reshape(states.shape[:-1])]
     # Half a squared chord is `1 - x'q`, without the rounding that piles up once q is near x.
     chords = jnp.vectorize(squared_distance, signature="(d),(d)->()")
     return jnp.cumsum(chords(x, items) - chords(x, best[..., :-1, :]), axis=-1) / 2

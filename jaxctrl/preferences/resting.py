@@ -53,12 +53,12 @@ def stationary(model: HarmModel, inherent: Any, policy: Any) -> Outcome:
         DivergenceError: the mean dynamics do not come to rest.
     """
     inherent = as_profile(model, inherent, "inherent")
-    return came_to_rest(*_stationary(*in_one_dtype(model, inherent, as_policy(model, policy))))
+    return came_to_rest(*_stationary(model, inherent, as_policy(model, policy)))
 
 
 @compiled
 def _stationary(model: HarmModel, inherent: Profile, policy: Policy) -> tuple[Outcome, Array]:
-    result = outcome(model, inherent, policy)
+    result = outcome(*in_one_dtype(model, inherent, policy))
     return result, jnp.isfinite(result.objective)
 
 

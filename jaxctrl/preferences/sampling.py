@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from jaxctrl.base.checks import as_key, as_positive
@@ -18,6 +19,7 @@ Weights = Float[Array, " options"]
 Seed = UInt32[Array, "2"]
 
 _FEW_OPTIONS = 256  # so many add up accurately one by one, which is ten times quicker in a batch
+_WORTH_COMPARING = 32  # up to so many, comparing all beats the look-ups of a bisection
 
 
 @settled
@@ -39,14 +41,25 @@ def thresholds_of(weights: Weights) -> Weights:
 
 def place_of_largest(values: Float[Array, " options"]) -> Int[Array, ""]:
     """`argmax`. Over a batch, these two reductions are several times quicker."""
+    return _place_along_first_axis(jax.lax.stop_gradient(values))
 
+
+@custom_vmap
+def _place_along_first_axis(values: Float[Array, "options *batch"]) -> Int[Array, "*batch"]:
     def largest(values: Array) -> Array:
-        # A selection keeps it out of XLA's library, and in step with the batch.
+        # A selection keeps it out of XLA's library, which is slower.
         least = np.array(-np.inf, values.dtype)
         return jax.lax.reduce(values, least, lambda a, b: jax.lax.select(a > b, a, b), (0,))
 
-    values, places = jax.lax.stop_gradient(values), jnp.arange(len(values), dtype=values.dtype)
-    return -largest(-jnp.where(values == largest(values), places, len(values) - 1)).astype(int)
+    places = jax.lax.broadcasted_iota(values.dtype, values.shape, 0)
+    places = jnp.where(values == largest(values)[None], places, len(values) - 1)
+    return -largest(-places).astype(int)
+
+
+@_place_along_first_axis.def_vmap
+def _(size: int, batched: Any, values: Array) -> tuple[Array, bool]:
+    """The batch goes last, so that a CPU's vectors run across it."""
+    return jnp.moveaxis(_place_along_first_axis(jnp.moveaxis(values, 0, -1)), -1, 0), True
 
 
 def seed_of(key: Any, stream: int) -> Seed:
@@ -81,8 +94,8 @@ def draw(seed: Seed, thresholds: Weights, t: Time) -> tuple[Int[Array, ""], Scal
     """
     total = thresholds[-1]
     level = total * ((_random_bits(seed, t) >> 9).astype(total.dtype) / 2**23)
-    index = jnp.searchsorted(thresholds, level, side="right", method="scan_unrolled")
-    return index, _no_slope(total)
+    method = "compare_all" if len(thresholds) <= _WORTH_COMPARING else "scan_unrolled"
+    return jnp.searchsorted(thresholds, level, side="right", method=method), _no_slope(total)
 
 
 @jax.custom_jvp
