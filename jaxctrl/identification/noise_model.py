@@ -7,7 +7,7 @@ from jaxtyping import Array
 from jaxctrl.base.numerics import symmetric
 from jaxctrl.identification.predictor import Predictor
 from jaxctrl.linalg.covariance import narrowed
-from jaxctrl.linalg.dense import Square, cholesky, inverse, unpooled
+from jaxctrl.linalg.dense import Square, cholesky, inverse, product, unpooled
 from jaxctrl.linalg.lyapunov import lyapunov, stabilised
 
 _ITERATIONS, _PULL = 200, 0.03
@@ -44,10 +44,10 @@ def noise_covariances(model: Predictor, innovation: Square) -> tuple[Square, Squ
 
     def alternate(_: int, carry: tuple[Square, Array]) -> tuple[Square, Array]:
         factor, slack = carry
-        free = root @ (aim + _PULL * ((factor @ factor.T).ravel() - slack)) @ root + slack
+        free = root @ (aim + _PULL * (product(factor, factor.T).ravel() - slack)) @ root + slack
         values, vectors = unpooled(lambda x: jnp.linalg.eigh(x))(free.reshape(factor.shape))
         factor = vectors * jnp.sqrt(jnp.maximum(values, 0))[None]
-        return factor, free - (factor @ factor.T).ravel()
+        return factor, free - product(factor, factor.T).ravel()
 
     start = jnp.zeros((n + p, n + p), dtype), jnp.zeros_like(aim)
     factor, _ = jax.lax.fori_loop(0, _ITERATIONS, alternate, start)

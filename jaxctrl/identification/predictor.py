@@ -7,12 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxctrl.base.kernels import hot_loop
+from jaxctrl.base.kernels import hot_loop, rowwise
 from jaxctrl.base.numerics import inverse_root, times
 from jaxctrl.core.system import State
 from jaxctrl.identification.layout import Blocks
 from jaxctrl.linalg.dense import Square, diagonal, product
 from jaxctrl.linalg.least_squares import scaled_whitener
+
+_LANES = 8  # a row that fills whole vector registers needs no scalar tail
+_FUSED_TERMS = 2**12  # from here on, XLA hands a sum to a library
 
 
 class Predictor(NamedTuple):
@@ -78,17 +81,17 @@ def restarted(fit: Fit, blocks: Blocks, weights: Float[Array, " p"]) -> tuple[Fi
     """The fit with the initial states of least weighted error, and those errors."""
     (experiments, n), dtype = fit.initial_states.shape, weights.dtype
 
-    def errors(shift: State) -> tuple[Array, Array]:
+    def errors(shift: State) -> Array:
         moved = fit._replace(initial_states=fit.initial_states + shift[None])
-        found = trace(moved, blocks).errors * weights[None, None]
-        return found, found
+        return trace(moved, blocks).errors * weights[None, None]
 
     def best_shift(rows: Float[Array, "n n+1"]) -> State:
         gram = rows[:, :n]
         root = scaled_whitener(gram, inverse_root(diagonal(gram)), 8 * n * jnp.finfo(dtype).eps)
         return -root @ rows[:, -1] @ root
 
-    slopes, values = jax.jacfwd(errors, has_aux=True)(jnp.zeros(n, dtype))
+    values, change = jax.linearize(errors, jnp.zeros(n, dtype))
+    slopes = jnp.moveaxis(rowwise(change, jnp.eye(n, dtype=dtype)), 0, -1)
     rows = jnp.einsum("btpi,btpj->bij", slopes, jnp.concatenate([slopes, values[..., None]], 3))
     shifts = jax.vmap(best_shift)(jax.ops.segment_sum(rows, blocks.experiment, experiments))
     values += jnp.einsum("btpi,bi->btp", slopes, shifts[blocks.experiment])
@@ -116,32 +119,41 @@ def _direct_effects(model: Predictor) -> tuple[Float[Array, "n+p size"], Int[np.
     return columns, np.concatenate([np.tile(entries, moves.shape[1]) for moves, entries in pairs])
 
 
+def _wide_product(left: Float[Array, "r k"], right: Float[Array, "k c"]) -> Float[Array, "r c"]:
+    """`left @ right` for a few long rows, in forms that a kernel can hold."""
+    if len(left) * right.size < _FUSED_TERMS:
+        return jnp.sum(left[:, :, None] * right[None], axis=1)
+    return rowwise(lambda row: row @ right, left)
+
+
 def normal_equations(fit: Fit, blocks: Blocks, along: Trace, whitener: Square) -> Normal:
     """Differentiate along the fit's trace. Only one block's Jacobian is ever held."""
     model, (experiments, n) = fit.model, fit.initial_states.shape
     K, (effects, entries) = model.K, _direct_effects(model)
     assert K is not None
-    effects, entries = jnp.pad(effects, ((0, 0), (n, 1))), np.pad(entries, (n, 1))
+    used = n + len(entries) + 1
+    ends = n, 1 + -used % _LANES
+    effects, entries = jnp.pad(effects, ((0, 0), ends)), np.pad(entries, ends)
     width, dtype = len(entries), effects.dtype
-    fresh, is_value = jnp.eye(n, width, dtype=dtype), (np.arange(width) == width - 1)[None]
+    fresh, is_value = jnp.eye(n, width, dtype=dtype), np.eye(1, width, used - 1, dtype)
 
     def step(slopes: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         regressors, error, seen = row
         direct = effects * regressors[None]
-        misses = jnp.where(seen[:, None], -product(model.C, slopes) - direct[n:], 0)
-        slopes = product(model.A, slopes) + direct[:n] + product(K, misses)
-        return slopes, product(whitener, jnp.where(is_value, error[:, None], misses))
+        misses = -seen[:, None] * (_wide_product(model.C, slopes) + direct[n:])
+        slopes = _wide_product(model.A, slopes) + direct[:n] + _wide_product(K, misses)
+        return slopes, _wide_product(whitener, misses + is_value * error[:, None])
 
     def through(carry: tuple[Array, Normal], given: tuple[Blocks, Trace]) -> tuple[tuple, None]:
         (slopes, sums), (block, (states, errors, _)) = carry, given
         parts = states, block.inputs - model.input_offset[None], errors, jnp.ones_like(errors)
-        rows = jnp.hstack(parts)[:, entries], errors, block.seen
+        rows = jnp.hstack(parts)[:, entries], errors, block.seen.astype(dtype)
         first = jnp.where(block.opens, fresh, slopes)
         slopes, columns = hot_loop(lambda: jax.lax.scan(step, first, rows))
-        gram = (columns := columns.reshape(-1, width)).T @ columns
+        gram = ((columns := columns.reshape(-1, width)).T @ columns)[:used, :used]
         sums = Normal(sums.own.at[block.experiment].add(gram[:n]), sums.shared + gram[n:, n:])
         return (slopes, sums), None
 
-    shapes = (experiments, n, width), (width - n, width - n)
+    shapes = (experiments, n, used), (used - n, used - n)
     start = fresh, Normal(*(jnp.zeros(shape, dtype) for shape in shapes))
     return jax.lax.scan(through, start, (blocks.each(), along))[0][1]

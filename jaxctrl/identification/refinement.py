@@ -119,10 +119,11 @@ def refine(fit: Fit, blocks: Blocks, aim: Aim, iterations: Array, linear: Array)
             allowed = linear | is_safely_stable(there.fit.model.loop)
             return there._replace(error=jnp.where(allowed, there.error, jnp.inf)), 4 * carry[1]
 
+        # After a step that is worse by no more than rounding, a shorter one has nothing to gain.
         there, damping = jax.lax.while_loop(
-            lambda carry: (carry[0].error >= here.error) & (carry[1] < _MOST_DAMPING),
+            lambda carry: (carry[0].error > (1 + least) * here.error) & (carry[1] < _MOST_DAMPING),
             attempt,
-            (here, damping),
+            (here._replace(error=jnp.full_like(here.error, jnp.inf)), damping),
         )
         better = there.error < here.error
         slight = (there.error > (1 - _NEGLIGIBLE) * here.error) & (damping < _FIRST_DAMPING)
