@@ -98,11 +98,13 @@ def _sinusoids(
     key: PRNGKeyArray, first: int, count: int, period: int, shape: tuple[int, int]
 ) -> Inputs:
     steps, channels = shape
-    phases = jax.random.uniform(key, (1, count), maxval=2 * np.pi)
-    own = jnp.arange(count)[None] % channels == jnp.arange(channels)[:, None]
-    amplitudes = own * jax.lax.rsqrt(2 * own.sum(axis=1, keepdims=True, dtype=phases.dtype))
-    lines = amplitudes * jax.lax.complex(jnp.cos(phases), jnp.sin(phases))
-    cycle = jnp.fft.irfft(jnp.pad(lines, ((0, 0), (first, 0))), period, norm="forward").T
+    phases, lines = jax.random.uniform(key, (count,), maxval=2 * np.pi), jnp.arange(count)
+    owners = lines % channels
+    shares = ((count - owners + channels - 1) // channels).astype(phases.dtype)  # lines a channel
+    values = jax.lax.complex(*(f(phases) * jax.lax.rsqrt(2 * shares) for f in (jnp.cos, jnp.sin)))
+    empty = jnp.zeros((channels, period // 2 + 1), values.dtype)
+    spectra = empty.at[owners, first + lines].set(values)
+    cycle = jnp.fft.irfft(spectra, period, norm="forward").T
     return jnp.tile(cycle, (-(-steps // period), 1))[:steps]
 
 
