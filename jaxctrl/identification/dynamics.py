@@ -17,9 +17,11 @@ from jaxctrl.identification.records import check_lengths, read_signal, working_d
 from jaxctrl.linalg.covariance import covariance_root
 from jaxctrl.linalg.dense import product, singular_values, solve
 from jaxctrl.linalg.least_squares import Block, Regression, is_determined, regress, window
+from jaxctrl.models.draws import normal
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.noise import GaussianNoise
 
+_STRETCH = 8  # steps whose terms join the sums in one pass over them
 NOT_EXCITED = (
     "The data do not excite the plant: a state or an input is a combination of the others. That "
     "happens under pure feedback, under a constant or a sinusoid without noise, and when one "
@@ -150,26 +152,32 @@ def _bootstrap(
     data: _Transitions, key: PRNGKeyArray, confidence: Array, samples: int
 ) -> tuple[ErrorRadii, Bool[Array, ""]]:
     """A refit's error is the regression of its own noise, so only those sums are kept."""
-    found, (_, n) = _regress(jnp.hstack([data.x, data.u]), data.next_x), data.x.shape
+    found, (steps, n) = _regress(jnp.hstack([data.x, data.u]), data.next_x), data.x.shape
     spread, gain = covariance_root(found.residual_covariance), _regress(data.x, data.u).coefficients
     k, dtype = len(found.root), spread.dtype
 
-    def step(carry: tuple[Array, Array], row: tuple) -> tuple[tuple[Array, Array], None]:
-        (x, sums), (t, logged, opens, own) = carry, row  # the samples are the last axis
+    def step(carry: tuple[Array, Array], row: tuple) -> tuple[tuple[Array, Array], Array]:
+        (x, draws), (t, logged, opens, own) = carry, row  # the samples are the last axis
         x = jnp.where(opens, logged[:, None], x)
-        z = jnp.vstack([x, gain @ x + own[:, None]])
-        draws = jax.random.normal(jax.random.fold_in(key, t), x.shape, dtype)
-        whitened = found.root @ z  # so that the normal equations lose no digits
-        sums += whitened[:, None] * jnp.vstack([whitened, draws])[None]
-        return (found.coefficients @ z + spread @ draws, sums), None
+        z, draws = jnp.vstack([x, gain @ x + own[:, None]]), draws.reshape(x.shape)
+        # Carried, the draws are made once and in one flat pass.
+        carry = found.coefficients @ z + spread @ draws, normal(key, t + 1, draws.ravel())
+        # The regressors are whitened, so that the normal equations lose no digits.
+        return carry, jnp.vstack([found.root @ z, draws]) * (t < steps)
+
+    def stretch(carry: tuple[tuple, Array], rows: tuple) -> tuple[tuple, None]:
+        state, terms = jax.lax.scan(step, carry[0], rows)
+        return (state, carry[1] + sum(term[:k, None] * term[None] for term in terms)), None
 
     def errors(sums: Float[Array, "k k+n"]) -> Float[Array, "2"]:
         miss = product(spread, solve(sums[:, :k], sums[:, k:]).T, found.root)
         return jnp.stack([singular_values(part)[0] for part in (miss[:, :n], miss[:, n:])])
 
-    rows = jnp.arange(len(data.x)), data.x, data.opens, data.u - data.x @ gain.T
-    start = jnp.zeros((n, samples), dtype), jnp.zeros((k, k + n, samples), dtype)
-    misses = jax.vmap(errors, 2)(jax.lax.scan(step, start, rows)[0][1])
+    times = jnp.arange(steps + -steps % _STRETCH).reshape(-1, _STRETCH)
+    rows = times, *(x[times] for x in (data.x, data.opens, data.u - data.x @ gain.T))
+    x, sums = jnp.zeros((n, samples), dtype), jnp.zeros((k, k + n, samples), dtype)
+    start = (x, normal(key, jnp.int32(0), x.ravel())), sums
+    misses = jax.vmap(errors, 2)(jax.lax.scan(stretch, start, rows)[0][1])
     # Each radius takes half of the risk, so that both hold together.
     radii = jnp.quantile(misses, ((1 + confidence) / 2).astype(dtype), axis=0)
     return ErrorRadii(*radii), is_determined(found.independence) & jnp.isfinite(radii).all()
