@@ -14,6 +14,7 @@ from jaxctrl.base.tracing import cast, choose, compiled, float_dtype
 from jaxctrl.core.cost import Scalar
 from jaxctrl.core.system import Time
 from jaxctrl.linalg.dense import cholesky, inverse
+from jaxctrl.preferences.lanes import lanewise
 from jaxctrl.preferences.sphere import Direction, as_directions, inner, unit
 from jaxctrl.preferences.users import User, as_user
 
@@ -63,7 +64,7 @@ def _estimate(
     known = jax.lax.stop_gradient(problem)
 
     guesses = _guesses(*known[1:])
-    misfits = jax.vmap(lambda guess: _misfit(*known, guess))(guesses)
+    misfits = lanewise(lambda guess: _misfit(*known, guess), guesses)
     points, misfits = jax.lax.map(
         lambda guess: _descend(*known, guess), guesses[jnp.argsort(misfits)[:_SEARCHES]]
     )
@@ -117,12 +118,12 @@ def _descend(user: User, items: Array, ratings: Array, start: Direction) -> tupl
         slopes, (residuals, _) = _linearised(user, items, ratings, trial)
         better = (misfit := residuals @ residuals) < kept[1]
         kept = choose(better, (trial, misfit, slopes.T @ slopes, residuals @ slopes), kept)
-        point, misfit, gram, slope = kept
+        point, misfit, curvature, slope = kept
         damping = jnp.where(
             better, jnp.maximum(damping / 10, 8 * eps), 10 * jnp.maximum(damping, 1e-4)
         )
-        filler = jnp.trace(gram) * (damping * identity + jnp.outer(point, point))
-        step = inverse(gram + filler) @ slope
+        filler = jnp.trace(curvature) * (damping * identity + jnp.outer(point, point))
+        step = inverse(curvature + filler) @ slope
         worthwhile = (step @ slope > 8 * eps * misfit) & (step @ step > (8 * eps) ** 2)
         return jnp.where(worthwhile, count + 1, _MOST_STEPS), unit(point - step), damping, kept
 
@@ -136,11 +137,12 @@ def _guesses(items: Float[Array, "T d"], ratings: Float[Array, " T"]) -> Float[A
     steps, d = items.shape
     axes = jnp.eye(d, dtype=items.dtype)
 
-    def fit(length: Array) -> Direction:
-        early = items * (jnp.arange(steps) < length)[:, None]
-        return unit(inverse(early.T @ early + axes / d) @ (ratings @ early))
+    def fit(squares: Array, moment: Direction) -> Direction:
+        return unit(inverse(squares + axes / d) @ moment)
 
-    fits = jax.vmap(fit)(2 ** jnp.arange(steps.bit_length() + 1))
+    ends = [2**k for k in range(steps.bit_length() + 1)]
+    sums = [(items[:end].T @ items[:end], ratings[:end] @ items[:end]) for end in ends]
+    fits = jax.vmap(fit)(*map(jnp.stack, zip(*sums, strict=True)))
     return jnp.concatenate([fits, -fits, axes, -axes])
 
 
