@@ -107,7 +107,8 @@ def test_poor_data_are_refused():
 
 def test_the_fit_differentiates_in_the_data(x64):
     def summary(u, x):
-        return jnp.sum(jc.identify_dynamics(u, x).system.A ** 2)
+        found = jc.identify_dynamics(u, x)
+        return jnp.sum(found.system.A**2) + jnp.sum(found.system.B + found.noise.process)
 
     point, direction = trials(4), trials(4, seed=1)
     assert_slope(with_gradients(summary), point, direction, rtol=1e-5)

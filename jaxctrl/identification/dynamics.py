@@ -11,12 +11,12 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxctrl.base.checks import as_count, as_key, as_positive
 from jaxctrl.base.errors import InputError, checked
 from jaxctrl.base.numerics import symmetric
-from jaxctrl.base.tracing import compiled, settled
+from jaxctrl.base.tracing import compiled, precise, settled
 from jaxctrl.identification.diagnostics import peak
 from jaxctrl.identification.records import check_lengths, read_signal, working_dtype
 from jaxctrl.linalg.covariance import covariance_root
-from jaxctrl.linalg.dense import product, singular_values, solve
-from jaxctrl.linalg.least_squares import Block, Regression, is_determined, regress, window
+from jaxctrl.linalg.dense import cholesky_turn, product, singular_values, solve
+from jaxctrl.linalg.least_squares import Block, is_determined, regress, window
 from jaxctrl.models.draws import normal
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.noise import GaussianNoise
@@ -123,7 +123,17 @@ def _read(inputs: Any, states: Any) -> tuple[_Transitions, float | None]:
     return _Transitions(states[rows[0]], inputs, states[rows[1]], u.ages == 0), x.dt or u.dt
 
 
-def _regress(regressors: Array, targets: Array) -> Regression:
+class _Fit(NamedTuple):
+    """The parts of a `Regression` that are needed here."""
+
+    coefficients: Float[Array, "q d"]
+    root: Float[Array, "d d"]
+    residual_covariance: Float[Array, "q q"]
+    independence: Float[Array, ""]
+
+
+@jax.custom_jvp
+def _regress(regressors: Float[Array, "T d"], targets: Float[Array, "T q"]) -> _Fit:
     """It works in units that keep every square within range."""
     z_unit, y_unit = peak(regressors, 0), peak(targets, 0)
 
@@ -132,11 +142,24 @@ def _regress(regressors: Array, targets: Array) -> Regression:
         return Block(jnp.ones((1, size), z.dtype), z / z_unit.T, y / y_unit.T)
 
     found = regress(rows, len(targets), len(targets))
-    return found._replace(
-        coefficients=found.coefficients * y_unit.T / z_unit,
-        root=found.root / z_unit,
-        residual_covariance=symmetric(found.residual_covariance * y_unit.T * y_unit),
-    )
+    covariance = symmetric(found.residual_covariance * y_unit.T * y_unit)
+    coefficients = found.coefficients * y_unit.T / z_unit
+    return _Fit(coefficients, found.root / z_unit, covariance, found.independence)
+
+
+@_regress.defjvp
+@precise
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[_Fit, _Fit]:
+    """From the normal equations, in one pass where the solver takes two or three."""
+    (z, y), (dz, dy) = primals, tangents
+    theta, root, _, independence = found = _regress(z, y)
+    residuals, moved, whitened = y - z @ theta.T, dy - dz @ theta.T, z @ root.T
+    pull = moved.T @ whitened + residuals.T @ dz @ root.T
+    identity = jnp.eye(len(root), dtype=root.dtype)
+    pull @= 2 * identity - whitened.T @ whitened  # a round of refinement, as the root has a shift
+    turn = cholesky_turn(identity, 2 * whitened.T @ dz @ root.T)
+    spread = symmetric(2 * residuals.T @ moved) / max(len(z) - len(root), 1)
+    return found, _Fit(pull @ root, -turn @ root, spread, jnp.zeros_like(independence))
 
 
 @compiled
