@@ -92,6 +92,11 @@ def test_a_frequency_on_a_pole_is_refused():
         jc.frequency_response(jc.LinearSystem(1, 1), [0, 1])
 
 
+@pytest.mark.parametrize("gap", [0, 1e-5, 0.1])
+def test_two_modes_are_reached_apart_however_small_a_real_gap_is(gap):
+    assert jc.is_controllable(jc.LinearSystem(np.diag([0.5, 0.5 + gap]), [[1], [1]])) == (gap > 0)
+
+
 @pytest.mark.parametrize("hidden", [0, 8])
 def test_controllability_is_told_apart_from_rounding_in_float32(hidden):
     for seed in range(10):

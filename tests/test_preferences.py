@@ -171,6 +171,14 @@ def test_equal_chances_are_equal_and_independent():
     assert scipy.stats.chisquare(np.bincount(5 * drawn[::2] + drawn[1::2])).pvalue > 0.01
 
 
+@pytest.mark.parametrize("count", [5, 40])
+def test_few_or_many_items_are_drawn_as_often_as_their_weights_say(count):
+    weights = np.arange(count) / np.arange(count).sum()
+    shown = jax.vmap(lambda t: prefs.Randomised(np.eye(count), KEY, weights).act(None, None, t)[0])
+    counts = np.asarray(jax.jit(shown)(np.arange(20_000))).sum(axis=0, dtype=float).round()
+    assert counts[0] == 0 and scipy.stats.chisquare(counts[1:], 20_000 * weights[1:]).pvalue > 0.01
+
+
 def test_steering_weights_are_optimal_and_make_the_target_the_resting_point():
     angles = np.array([0.3, -0.5, 1.1, -0.9])
     items = np.stack([np.cos(angles), np.sin(angles)], axis=1)
