@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jaxctrl.base.errors import InputError, is_traced, is_violated
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.core.rollout import Run
+from jaxctrl.linalg.least_squares import window
 from jaxctrl.preferences.sampling import place_of_largest
 from jaxctrl.preferences.sphere import (
     Catalogue,
@@ -43,8 +44,10 @@ def _regret(states: Array, items: Array, catalogue: Catalogue | None) -> Array:
     x, best = states[..., :-1, :], states
     if catalogue is not None:
         rows = states.reshape(-1, x.shape[-1])
-        places = jax.lax.map(lambda x: place_of_largest(catalogue @ x), rows, batch_size=_BLOCK)
-        best = catalogue[places.reshape(states.shape[:-1])]
+        choose = jax.vmap(lambda x: place_of_largest(catalogue @ x), 1)
+        starts = jnp.arange(0, len(rows), _BLOCK)
+        places = jax.lax.map(lambda start: choose(window(rows, start, _BLOCK)), starts)
+        best = catalogue[places.ravel()[: len(rows)].reshape(states.shape[:-1])]
     # Half a squared chord is `1 - x'q`, without the rounding that piles up once q is near x.
     chords = jnp.vectorize(squared_distance, signature="(d),(d)->()")
     return jnp.cumsum(chords(x, items) - chords(x, best[..., :-1, :]), axis=-1) / 2
