@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxctrl as jc
 from jaxctrl import preferences as prefs
 from jaxctrl.preferences import population
+from jaxctrl.preferences.lanes import lanewise
 
 T, KEY = 200, jax.random.key(0)
 STILL = np.zeros((T, 3))
@@ -83,6 +84,33 @@ def test_a_million_users_in_two_camps_are_measured_accurately_in_float32():
     assert_allclose(prefs.polarisation(np.tile([X0, -X0], (500_000, 1))), 1, atol=1e-4)
 
 
+def test_measures_take_any_lengths_counts_and_angles(x64):
+    x = directions(1031, 3)  # a prime, so that the last block overlaps another
+    for given in x, x * np.arange(1, 1032)[:, None]:
+        assert_allclose(prefs.polarisation(jnp.array(given)), (x @ x.T).var(), rtol=1e-12)
+    turns = np.r_[0, 1e-9, np.linspace(0.1, 3, 30), np.pi - 1e-9]
+    assert_allclose(prefs.drift(np.c_[np.cos(turns), np.sin(turns)]), turns, rtol=1e-14)
+
+
+def test_a_batch_in_lanes_equals_a_plain_one_under_further_transformations():
+    def member(x, gain):
+        def step(carry, row):
+            count, x, last = carry  # the batch reaches the last entry only by way of x
+            pushed = jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, gain @ x)
+            return (count + 1, pushed + row * (x @ last) / count, x), x[jnp.argmax(last)]
+
+        return jax.lax.scan(step, (1, x, jnp.ones(3)), ITEMS[:4], reverse=True)
+
+    def results(each):
+        run = jax.vmap(jax.jit(lambda gain: each(partial(member, gain=gain), jnp.array(USERS[:5]))))
+        gains = CATALOGUE[:6].reshape(2, 3, 3)
+        return jax.tree.leaves((run(gains), jax.grad(lambda x: run(x)[1].sum())(gains)))
+
+    plain = results(lambda function, rows: jax.vmap(function)(rows))
+    for found, expected in zip(results(lanewise), plain, strict=True):
+        assert_allclose(found, expected, atol=1e-5)
+
+
 def test_greedy_shows_the_best_item_whether_it_sees_the_preference_or_follows_it():
     # Every item is disliked, so the preference keeps moving and the best item changes.
     catalogue, x0 = unit(np.abs(CATALOGUE)), -unit(np.ones(3))
@@ -141,6 +169,14 @@ def test_equal_chances_are_equal_and_independent():
     shown = jax.vmap(lambda t: prefs.Randomised(np.eye(5), KEY).act(None, None, t)[0])
     drawn = np.asarray(jax.jit(shown)(np.arange(50_000))).argmax(axis=1)
     assert scipy.stats.chisquare(np.bincount(5 * drawn[::2] + drawn[1::2])).pvalue > 0.01
+
+
+@pytest.mark.parametrize("count", [5, 40])
+def test_few_or_many_items_are_drawn_as_often_as_their_weights_say(count):
+    weights = np.arange(count) / np.arange(count).sum()
+    shown = jax.vmap(lambda t: prefs.Randomised(np.eye(count), KEY, weights).act(None, None, t)[0])
+    counts = np.asarray(jax.jit(shown)(np.arange(20_000))).sum(axis=0, dtype=float).round()
+    assert counts[0] == 0 and scipy.stats.chisquare(counts[1:], 20_000 * weights[1:]).pvalue > 0.01
 
 
 def test_steering_weights_are_optimal_and_make_the_target_the_resting_point():

@@ -11,15 +11,17 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxctrl.base.checks import as_count, as_key, as_positive
 from jaxctrl.base.errors import InputError, checked
 from jaxctrl.base.numerics import symmetric
-from jaxctrl.base.tracing import compiled, settled
+from jaxctrl.base.tracing import compiled, precise, settled
 from jaxctrl.identification.diagnostics import peak
 from jaxctrl.identification.records import check_lengths, read_signal, working_dtype
 from jaxctrl.linalg.covariance import covariance_root
-from jaxctrl.linalg.dense import product, singular_values, solve
-from jaxctrl.linalg.least_squares import Block, Regression, is_determined, regress, window
+from jaxctrl.linalg.dense import cholesky_turn, product, singular_values, solve
+from jaxctrl.linalg.least_squares import Block, is_determined, regress, window
+from jaxctrl.models.draws import normal
 from jaxctrl.models.linear_system import LinearSystem
 from jaxctrl.models.noise import GaussianNoise
 
+_STRETCH = 8  # steps whose terms join the sums in one pass over them
 NOT_EXCITED = (
     "The data do not excite the plant: a state or an input is a combination of the others. That "
     "happens under pure feedback, under a constant or a sinusoid without noise, and when one "
@@ -121,7 +123,17 @@ def _read(inputs: Any, states: Any) -> tuple[_Transitions, float | None]:
     return _Transitions(states[rows[0]], inputs, states[rows[1]], u.ages == 0), x.dt or u.dt
 
 
-def _regress(regressors: Array, targets: Array) -> Regression:
+class _Fit(NamedTuple):
+    """The parts of a `Regression` that are needed here."""
+
+    coefficients: Float[Array, "q d"]
+    root: Float[Array, "d d"]
+    residual_covariance: Float[Array, "q q"]
+    independence: Float[Array, ""]
+
+
+@jax.custom_jvp
+def _regress(regressors: Float[Array, "T d"], targets: Float[Array, "T q"]) -> _Fit:
     """It works in units that keep every square within range."""
     z_unit, y_unit = peak(regressors, 0), peak(targets, 0)
 
@@ -130,11 +142,24 @@ def _regress(regressors: Array, targets: Array) -> Regression:
         return Block(jnp.ones((1, size), z.dtype), z / z_unit.T, y / y_unit.T)
 
     found = regress(rows, len(targets), len(targets))
-    return found._replace(
-        coefficients=found.coefficients * y_unit.T / z_unit,
-        root=found.root / z_unit,
-        residual_covariance=symmetric(found.residual_covariance * y_unit.T * y_unit),
-    )
+    covariance = symmetric(found.residual_covariance * y_unit.T * y_unit)
+    coefficients = found.coefficients * y_unit.T / z_unit
+    return _Fit(coefficients, found.root / z_unit, covariance, found.independence)
+
+
+@_regress.defjvp
+@precise
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[_Fit, _Fit]:
+    """From the normal equations, in one pass where the solver takes two or three."""
+    (z, y), (dz, dy) = primals, tangents
+    theta, root, _, independence = found = _regress(z, y)
+    residuals, moved, whitened = y - z @ theta.T, dy - dz @ theta.T, z @ root.T
+    pull = moved.T @ whitened + residuals.T @ dz @ root.T
+    identity = jnp.eye(len(root), dtype=root.dtype)
+    pull @= 2 * identity - whitened.T @ whitened  # a round of refinement, as the root has a shift
+    turn = cholesky_turn(identity, 2 * whitened.T @ dz @ root.T)
+    spread = symmetric(2 * residuals.T @ moved) / max(len(z) - len(root), 1)
+    return found, _Fit(pull @ root, -turn @ root, spread, jnp.zeros_like(independence))
 
 
 @compiled
@@ -150,26 +175,32 @@ def _bootstrap(
     data: _Transitions, key: PRNGKeyArray, confidence: Array, samples: int
 ) -> tuple[ErrorRadii, Bool[Array, ""]]:
     """A refit's error is the regression of its own noise, so only those sums are kept."""
-    found, (_, n) = _regress(jnp.hstack([data.x, data.u]), data.next_x), data.x.shape
+    found, (steps, n) = _regress(jnp.hstack([data.x, data.u]), data.next_x), data.x.shape
     spread, gain = covariance_root(found.residual_covariance), _regress(data.x, data.u).coefficients
     k, dtype = len(found.root), spread.dtype
 
-    def step(carry: tuple[Array, Array], row: tuple) -> tuple[tuple[Array, Array], None]:
-        (x, sums), (t, logged, opens, own) = carry, row  # the samples are the last axis
+    def step(carry: tuple[Array, Array], row: tuple) -> tuple[tuple[Array, Array], Array]:
+        (x, draws), (t, logged, opens, own) = carry, row  # the samples are the last axis
         x = jnp.where(opens, logged[:, None], x)
-        z = jnp.vstack([x, gain @ x + own[:, None]])
-        draws = jax.random.normal(jax.random.fold_in(key, t), x.shape, dtype)
-        whitened = found.root @ z  # so that the normal equations lose no digits
-        sums += whitened[:, None] * jnp.vstack([whitened, draws])[None]
-        return (found.coefficients @ z + spread @ draws, sums), None
+        z, draws = jnp.vstack([x, gain @ x + own[:, None]]), draws.reshape(x.shape)
+        # Carried, the draws are made once and in one flat pass.
+        carry = found.coefficients @ z + spread @ draws, normal(key, t + 1, draws.ravel())
+        # The regressors are whitened, so that the normal equations lose no digits.
+        return carry, jnp.vstack([found.root @ z, draws]) * (t < steps)
+
+    def stretch(carry: tuple[tuple, Array], rows: tuple) -> tuple[tuple, None]:
+        state, terms = jax.lax.scan(step, carry[0], rows)
+        return (state, carry[1] + sum(term[:k, None] * term[None] for term in terms)), None
 
     def errors(sums: Float[Array, "k k+n"]) -> Float[Array, "2"]:
         miss = product(spread, solve(sums[:, :k], sums[:, k:]).T, found.root)
         return jnp.stack([singular_values(part)[0] for part in (miss[:, :n], miss[:, n:])])
 
-    rows = jnp.arange(len(data.x)), data.x, data.opens, data.u - data.x @ gain.T
-    start = jnp.zeros((n, samples), dtype), jnp.zeros((k, k + n, samples), dtype)
-    misses = jax.vmap(errors, 2)(jax.lax.scan(step, start, rows)[0][1])
+    times = jnp.arange(steps + -steps % _STRETCH).reshape(-1, _STRETCH)
+    rows = times, *(x[times] for x in (data.x, data.opens, data.u - data.x @ gain.T))
+    x, sums = jnp.zeros((n, samples), dtype), jnp.zeros((k, k + n, samples), dtype)
+    start = (x, normal(key, jnp.int32(0), x.ravel())), sums
+    misses = jax.vmap(errors, 2)(jax.lax.scan(stretch, start, rows)[0][1])
     # Each radius takes half of the risk, so that both hold together.
     radii = jnp.quantile(misses, ((1 + confidence) / 2).astype(dtype), axis=0)
     return ErrorRadii(*radii), is_determined(found.independence) & jnp.isfinite(radii).all()
