@@ -31,8 +31,8 @@ _PLAIN = """
     abs add and atan2 bitcast_convert broadcast_in_dim case cbrt ceil clamp compare concatenate
     constant convert cosine divide dynamic_slice dynamic_update_slice erf erf_inv exponential
     exponential_minus_one floor gather iota is_finite log log_plus_one logistic maximum minimum
-    multiply negate not optimization_barrier or pad power remainder reshape return reverse
-    round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic
+    multiply negate not optimization_barrier or pad power reduce_precision remainder reshape return
+    reverse round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic
     shift_right_logical sign sine slice sqrt square subtract tan tanh transpose while xor call
 """
 
