@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxctrl as jc
 from jaxctrl.base.kernels import hot_loop, on_this_thread
-from jaxctrl.base.tracing import revised
+from jaxctrl.base.tracing import in_turn_if_alone, revised
 from jaxctrl.linalg.looped import gram, reflect_into, solve_definite
 from tests.reference import noise
 
@@ -16,7 +16,7 @@ from tests.reference import noise
 def power(matrix, x, count, in_turn=False):
     return hot_loop(
         lambda: jax.lax.scan(lambda x, _: (count * matrix @ x, None), x, length=3)[0],
-        in_turn=in_turn,
+        in_turn_if_alone if in_turn else None,
     )
 
 
@@ -80,7 +80,7 @@ def test_a_batch_in_turn_has_a_gradient_though_some_results_do_not_vary_in_it():
         def step(carry, row):
             return (carry[0] + 1, rate * carry[1] + row), carry[1]
 
-        return hot_loop(lambda: jax.lax.scan(step, (0, jnp.zeros(2)), rows), in_turn=True)
+        return hot_loop(lambda: jax.lax.scan(step, (0, jnp.zeros(2)), rows), in_turn_if_alone)
 
     def total(rate):
         return jax.vmap(jax.jit(run), (None, 0))(rate, jnp.ones((5, 3, 2)))[1].sum()

@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxctrl as jc
 from jaxctrl import preferences as prefs
+from jaxctrl.base.lanes import lanewise
 from jaxctrl.preferences import population
-from jaxctrl.preferences.lanes import lanewise
 
 T, KEY = 200, jax.random.key(0)
 STILL = np.zeros((T, 3))

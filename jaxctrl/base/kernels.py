@@ -19,7 +19,7 @@ from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from jaxctrl.base.tracing import differentiable, in_turn_if_alone
+from jaxctrl.base.tracing import differentiable
 
 Result = TypeVar("Result")
 
@@ -37,10 +37,10 @@ _PLAIN = """
 """
 
 
-def hot_loop(loop: Callable[[], Result], *, in_turn: bool = False) -> Result:
+def hot_loop(loop: Callable[[], Result], batching: Callable | None = None) -> Result:
     """Run `loop`, whose result is a tree of arrays, as one kernel if it can be.
 
-    With `in_turn`, a CPU takes the members of a `vmap` one by one, so each skips its own branches.
+    `batching`, such as `in_turn_if_alone`, wraps a function to change how a `vmap` runs it.
     """
     traced, shapes = jax.make_jaxpr(loop, return_shape=True)()
     call = jax.jit(lambda inputs: eval_jaxpr(traced.jaxpr, inputs))
@@ -49,7 +49,7 @@ def hot_loop(loop: Callable[[], Result], *, in_turn: bool = False) -> Result:
         outputs = call([_edge.bind(x, is_exit=False) for x in inputs])
         return [_edge.bind(x, is_exit=True) for x in outputs]
 
-    outputs = (differentiable(in_turn_if_alone, kernel) if in_turn else kernel)(list(traced.consts))
+    outputs = (differentiable(batching, kernel) if batching else kernel)(list(traced.consts))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 

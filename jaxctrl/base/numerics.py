@@ -77,6 +77,18 @@ def inner(left: Float[Array, " c"], right: Float[Array, " c"]) -> Float[Array, "
     return jnp.dot(terms, np.ones(len(terms), terms.dtype), precision="highest")
 
 
+def add_up(terms: Float[Array, "d *batch"]) -> Float[Array, "*batch"]:
+    """The sum along the first axis."""
+    info = jnp.finfo(terms.dtype)
+
+    # The rounding changes nothing, but XLA would hand a plain reduction to a library that is ten
+    # times slower on short rows.
+    def rounded(x: Array, y: Array) -> Array:
+        return jax.lax.reduce_precision(x + y, info.nexp, info.nmant)
+
+    return jax.lax.reduce(terms, np.zeros((), terms.dtype), rounded, (0,))
+
+
 def squared(vector: Float[Array, " c"], weights: Float[Array, "c c"]) -> Float[Array, ""]:
     """`vector' weights vector`."""
     return inner(vector, times(weights, vector))

@@ -13,8 +13,9 @@ from jaxctrl.base.checkpoints import checkpointed_scan
 from jaxctrl.base.checks import as_array, as_count, as_key, as_series, check_covers, layout
 from jaxctrl.base.errors import DivergenceError, InputError, is_traced, nan_unless
 from jaxctrl.base.kernels import hot_loop
+from jaxctrl.base.lanes import SMALL_ARRAY, in_lanes
 from jaxctrl.base.numerics import RunningSum
-from jaxctrl.base.tracing import cast, compiled, float_dtype
+from jaxctrl.base.tracing import cast, compiled, float_dtype, in_turn_if_alone
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar, as_any_cost
 from jaxctrl.core.disturbance import Disturbance, Signal
@@ -165,8 +166,10 @@ def _run(
         return (loop, None if running is None else running.add(step.cost)), series
 
     first = cast(_first_state(parts, dtype, *origin), dtype)
+    is_small = all(getattr(x, "size", 0) <= SMALL_ARRAY for x in jax.tree.leaves((parts, first)))
     (final, running), series = hot_loop(
-        lambda: checkpointed_scan(body, (first, running), rows, steps), in_turn=controller.in_turn
+        lambda: checkpointed_scan(body, (first, running), rows, steps),
+        in_turn_if_alone if controller.in_turn else in_lanes if is_small else None,
     )
     if "states" in record:
         series["states"] = jnp.concatenate([series["states"], final.x[None]])

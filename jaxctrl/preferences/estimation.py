@@ -10,11 +10,11 @@ from jaxctrl.analysis.minimise import as_implicit
 from jaxctrl.base.checks import as_series, check_covers, with_shape
 from jaxctrl.base.errors import InputError, checked
 from jaxctrl.base.kernels import hot_loop
+from jaxctrl.base.lanes import lanewise
 from jaxctrl.base.tracing import cast, choose, compiled, float_dtype
 from jaxctrl.core.cost import Scalar
 from jaxctrl.core.system import Time
 from jaxctrl.linalg.dense import cholesky, inverse
-from jaxctrl.preferences.lanes import lanewise
 from jaxctrl.preferences.sphere import Direction, as_directions, inner, unit
 from jaxctrl.preferences.users import User, as_user
 

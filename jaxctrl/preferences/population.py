@@ -13,13 +13,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxctrl.base.checks import as_count, as_key, check_covers
 from jaxctrl.base.errors import DivergenceError, InputError, is_traced
+from jaxctrl.base.lanes import lanewise
 from jaxctrl.base.threads import cores, in_threads
 from jaxctrl.base.tracing import as_pytree_function, compiled
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.disturbance import Disturbance, Signal
 from jaxctrl.core.loop import LoopState
 from jaxctrl.core.rollout import Run, rollout
-from jaxctrl.preferences.lanes import lanewise
 from jaxctrl.preferences.sphere import Direction, as_directions
 from jaxctrl.preferences.users import User, as_user, dissatisfaction
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.checks import Shape, read_array
 from jaxctrl.base.errors import InputError, is_traced, is_violated, nan_unless
-from jaxctrl.base.numerics import inverse_root
+from jaxctrl.base.numerics import add_up, inverse_root
 from jaxctrl.base.tracing import compiled, settled
 
 Direction = Float[Array, " d"]
@@ -27,18 +27,6 @@ def inner(a: Direction, b: Direction) -> Float[Array, ""]:
     if len(a) > _FUSED_SIZE:
         return jnp.dot(a, b, precision="highest")
     return add_up(a * b)
-
-
-def add_up(terms: Float[Array, "d *batch"]) -> Float[Array, "*batch"]:
-    """The sum along the first axis."""
-    info = jnp.finfo(terms.dtype)
-
-    # The rounding changes nothing, but XLA would hand a plain reduction to a library that is ten
-    # times slower on short rows.
-    def rounded(x: Array, y: Array) -> Array:
-        return jax.lax.reduce_precision(x + y, info.nexp, info.nmant)
-
-    return jax.lax.reduce(terms, np.zeros((), terms.dtype), rounded, (0,))
 
 
 inner.defjvps(lambda da, _, a, b: (da * b).sum(), lambda db, _, a, b: (a * db).sum())

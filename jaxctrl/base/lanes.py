@@ -9,25 +9,64 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jax.extend.core import Literal
 from jaxtyping import Array
 
-from jaxctrl.base.kernels import hot_loop
+from jaxctrl.base.kernels import hot_loop, on_cpu
+from jaxctrl.base.numerics import add_up
 from jaxctrl.base.tracing import differentiable, precise, shortcut
-from jaxctrl.preferences.sphere import add_up
 
 Result = TypeVar("Result")
 
-_ELEMENTWISE = {"add", "sub", "mul", "div", "max", "min", "select_n", "eq", "lt", "le", "gt", "ge"}
+_ELEMENTWISE = "add sub mul div max min select_n eq lt le gt ge and or xor add_any"
+_LEAST_BATCH, _BLOCK, _LANES = 16, 64, 8  # members; a block stays in the cache and fills vectors
+SMALL_ARRAY = 64  # a larger one fills vectors by itself
+_FEW_TERMS = 8
 
 
-def lanewise(function: Callable[[Array], Result], rows: Array) -> Result:
+def in_lanes(function: Callable[..., Result]) -> Callable[..., Result]:
+    """A lone CPU takes a wide `vmap` of it `lanewise`, in blocks. The result has no derivatives."""
+    wrapped = custom_vmap(function := precise(function))  # the rule is traced later
+
+    @wrapped.def_vmap
+    def _(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        varying, shared = eqx.partition(args, tuple(batched))
+
+        def member(shared: Any, own: Any) -> Result:
+            return function(*eqx.combine(own, shared))
+
+        plain = jax.vmap(member, (None, 0))
+        if size < _LEAST_BATCH:  # a further vmap may be wide
+            result = in_lanes(plain)(shared, varying)
+        else:
+            blocked = partial(_in_blocks, partial(member, shared), size)
+            result = on_cpu(blocked, partial(plain, shared), varying)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return wrapped if jax.device_count() == 1 else function
+
+
+def _in_blocks(function: Callable[[Any], Result], size: int, rows: Any) -> Result:
+    blocks = -(-size // _BLOCK)
+    width = -(-size // (blocks * _LANES)) * _LANES
+
+    def block(start: Array) -> Result:
+        indices = jnp.minimum(start + jnp.arange(width), size - 1)  # the last fills spare places
+        return lanewise(function, jax.tree.map(lambda x: x[indices], rows))
+
+    results = jax.lax.map(block, width * jnp.arange(blocks))
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:size], results)
+
+
+def lanewise(function: Callable[[Any], Result], rows: Any) -> Result:
     """`vmap(function)(rows)`."""
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(rows[0])
-    outputs = _replay(traced, len(rows), jnp.moveaxis(rows, 0, -1), whole=True)
+    first, leaves = jax.tree.map(lambda x: x[0], rows), jax.tree.leaves(rows)
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(first)
+    outputs = _replay(traced, len(leaves[0]), *(jnp.moveaxis(x, 0, -1) for x in leaves), whole=True)
     return jax.tree.unflatten(jax.tree.structure(shapes), [jnp.moveaxis(x, -1, 0) for x in outputs])
 
 
@@ -66,22 +105,37 @@ def _apply(operation: Any, args: list[Any], size: int) -> list[Any]:
         return differentiable(_batch_first, shortcut(quick, plain))(*args)
     if primitive.name == "scan":
         return _scan(operation, args, size)
-    if primitive.name in _ELEMENTWISE:
+    if primitive.name in _ELEMENTWISE.split():
         lanes = (_spread(x, shape, size) for x, shape in zip(args, shapes, strict=True))
         return alone(*(jnp.broadcast_to(x, (*result[0], size)) for x in lanes))
     if primitive.name == "reduce" and -1 not in axes[(count := len(result)) :]:
         return alone(*(_spread(x, shapes[0], size) for x in args[:count]), *args[count:])
-    if primitive.name == "dot_general" and _is_inner_product(operation):
-        left, right = (_spread(x, shape, size) for x, shape in zip(args, shapes, strict=True))
-        return [add_up(left * right)]
+    if primitive.name == "concatenate":
+        return alone(*(_spread(x, shape, size) for x, shape in zip(args, shapes, strict=True)))
+    if primitive.name == "dot_general" and _is_small_product(operation):
+        factors = (_spread(x, shape, size) for x, shape in zip(args, shapes, strict=True))
+        return [_product(*factors, params["dimension_numbers"][0])]
     return plain(*args)
 
 
-def _is_inner_product(operation: Any) -> bool:
-    """Whether it takes two real vectors to a number of their own dtype."""
+def _is_small_product(operation: Any) -> bool:
+    """Whether it is of two small real arrays, along one axis at most, and in their own dtype."""
+    (summed, _), (paired, _) = operation.params["dimension_numbers"]
     left, right, result = (x.aval for x in (*operation.invars, *operation.outvars))
     is_real = left.dtype == right.dtype == result.dtype and jnp.issubdtype(left.dtype, jnp.floating)
-    return is_real and (left.ndim, right.ndim, result.ndim) == (1, 1, 0)
+    is_small = all(0 < x.size <= SMALL_ARRAY for x in (left, right))
+    return is_real and is_small and len(summed) <= 1 and not paired
+
+
+def _product(left: Array, right: Array, summed: Sequence[Sequence[int]]) -> Array:
+    left, right = (
+        jnp.moveaxis(x, axes[0], 0) if axes else x[None]
+        for x, axes in zip((left, right), summed, strict=True)
+    )
+    rows, columns = (range(at, at + x.ndim - 2) for at, x in ((1, left), (left.ndim - 1, right)))
+    terms = jnp.expand_dims(left, columns) * jnp.expand_dims(right, rows)
+    is_spelled = terms.ndim > 2 and len(terms) <= _FEW_TERMS
+    return sum(terms[1:], terms[0]) if is_spelled else add_up(terms)
 
 
 def _scan(operation: Any, args: list[Any], size: int) -> list[Any]:
