@@ -1,8 +1,10 @@
 """Loops that a CPU runs as one kernel, and the factorisations that fit in one."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 
@@ -10,7 +12,7 @@ import jaxctrl as jc
 from jaxctrl.base.kernels import hot_loop, on_this_thread
 from jaxctrl.base.tracing import in_turn_if_alone, revised
 from jaxctrl.linalg.looped import gram, reflect_into, solve_definite
-from tests.reference import noise
+from tests.reference import integrator, noise
 
 
 def power(matrix, x, count, in_turn=False):
@@ -86,6 +88,31 @@ def test_a_batch_in_turn_has_a_gradient_though_some_results_do_not_vary_in_it():
         return jax.vmap(jax.jit(run), (None, 0))(rate, jnp.ones((5, 3, 2)))[1].sum()
 
     assert jax.grad(total)(0.5) == 10
+
+
+@pytest.mark.parametrize("kind", ["LQG", "GPC", "network"])
+def test_a_wide_batch_of_small_loops_equals_its_members(kind):
+    system, cost = integrator()
+    w = jc.GaussianNoise(0.01 * np.eye(2))
+    if kind == "LQG":
+        system, w = jc.LinearSystem(system.A, system.B, [[1, 0]]), jc.GaussianNoise(np.eye(2), 1)
+        controller = jc.lqg(system, cost, w)
+    elif kind == "GPC":
+        controller = jc.GPC(system, cost, memory=3, optimizer=optax.sgd(1e-3))
+    else:
+        net = eqx.nn.MLP(2, 1, 5, 1, jnp.tanh, key=jax.random.key(0))
+        controller, system = jc.ModuleController(net), jc.plants.pendulum()
+
+    def run(seed, x0):
+        key = jax.random.key(seed)
+        found = jc.rollout(system, controller, cost, w, steps=9, key=key, x0=x0)
+        return found.states, found.total_cost
+
+    seeds, starts = np.arange(70), noise(2, 2)  # two blocks, with places to spare
+    found = jax.jit(jax.vmap(jax.vmap(run, (None, 0)), (0, None)))(seeds, starts)
+    for seed, start in (0, 0), (39, 1), (40, 0), (69, 1):
+        for batch, alone in zip(found, run(seed, starts[start]), strict=True):
+            assert_allclose(batch[seed, start], alone, rtol=1e-4, atol=1e-4)
 
 
 def test_a_revision_reaches_only_the_runs_that_ask_for_it():

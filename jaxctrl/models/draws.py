@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
+from jaxctrl.base.kernels import on_cpu
+from jaxctrl.base.tracing import only_if
 from jaxctrl.core.disturbance import Signal
 from jaxctrl.core.system import Time
 
@@ -19,9 +21,27 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 
 
-@jax.jit
 def uniform(key: PRNGKeyArray, t: Time, like: Signal) -> Signal:
     """Between -1 and 1."""
+    return _kept(_uniform(key, t, like), t)
+
+
+def normal(key: PRNGKeyArray, t: Time, like: Signal) -> Signal:
+    inward = jnp.finfo(like.dtype).epsneg  # so that -1 gives no infinity
+    return _kept(2**0.5 * jax.lax.erf_inv(_uniform(key, t, like) + inward), t)
+
+
+@jax.jit
+def _kept(draw: Signal, t: Time) -> Signal:
+    """A CPU would draw again for each term that reads it, but for this loop that never runs.
+
+    A barrier would do, but JAX 0.10 drops it too early.
+    """
+    return on_cpu(lambda x: only_if(t < 0, jnp.negative, x), lambda x: x, draw)
+
+
+@jax.jit
+def _uniform(key: PRNGKeyArray, t: Time, like: Signal) -> Signal:
     data, channels = jax.random.key_data(key), jnp.arange(len(like), dtype=jnp.uint32)
     zero = jnp.zeros((), jnp.uint32)
     folded = _threefry((data[0], data[1]), (zero, jnp.uint32(t)))
@@ -29,11 +49,6 @@ def uniform(key: PRNGKeyArray, t: Time, like: Signal) -> Signal:
     bits = high.astype(jnp.uint64) << 32 | low if like.dtype == jnp.float64 else high ^ low
     info = jnp.finfo(like.dtype)
     return (bits >> (info.bits - info.nmant)).astype(like.dtype) * (2 * info.eps) - 1
-
-
-def normal(key: PRNGKeyArray, t: Time, like: Signal) -> Signal:
-    inward = jnp.finfo(like.dtype).epsneg  # so that -1 gives no infinity
-    return 2**0.5 * jax.lax.erf_inv(uniform(key, t, like) + inward)
 
 
 def _threefry(key: Words, counter: Words) -> Words:
