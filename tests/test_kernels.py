@@ -115,6 +115,26 @@ def test_a_wide_batch_of_small_loops_equals_its_members(kind):
             assert_allclose(batch[seed, start], alone, rtol=1e-4, atol=1e-4)
 
 
+def test_the_runs_of_a_named_batch_can_read_each_other():
+    class Flock(jc.Controller):
+        def act(self, state, observation, t):
+            return jax.lax.pmean(observation, "flock") - observation, None
+
+    def end(x0):
+        parts = jc.LinearSystem(1, 1), Flock(), jc.QuadraticCost(1, 1)
+        return jc.rollout(*parts, np.zeros(2), x0=x0).final.x
+
+    assert_allclose(jax.vmap(end, axis_name="flock")(jnp.arange(21.0)), 10, rtol=1e-6)
+
+
+def test_a_batch_of_any_size_can_be_exported():
+    system, cost = integrator()
+    lqr, w = jc.lqr(system, cost), jnp.asarray(noise(9, 2)).reshape(3, 3, 2)
+    totals = jax.jit(jax.vmap(lambda w: jc.rollout(system, lqr, cost, w).total_cost))
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("runs, 3, 2"), w.dtype)
+    assert_allclose(jax.export.export(totals)(like).call(w), totals(w), rtol=1e-5)
+
+
 def test_a_revision_reaches_only_the_runs_that_ask_for_it():
     def maybe_squared(x):
         return revised(x > 0, lambda y: x * y, x)

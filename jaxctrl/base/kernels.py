@@ -49,7 +49,9 @@ def hot_loop(loop: Callable[[], Result], batching: Callable | None = None) -> Re
         outputs = call([_edge.bind(x, is_exit=False) for x in inputs])
         return [_edge.bind(x, is_exit=True) for x in outputs]
 
-    outputs = (differentiable(batching, kernel) if batching else kernel)(list(traced.consts))
+    # A loop that prints, or that reads across a named batch, needs the plain `vmap`.
+    run = differentiable(batching, kernel) if batching and not traced.effects else kernel
+    outputs = run(list(traced.consts))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 

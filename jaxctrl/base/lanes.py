@@ -13,6 +13,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
+from jax.export import is_symbolic_dim
 from jax.extend.core import Literal
 from jaxtyping import Array
 
@@ -25,7 +26,7 @@ Result = TypeVar("Result")
 _ELEMENTWISE = "add sub mul div max min select_n eq lt le gt ge and or xor add_any"
 _LEAST_BATCH, _BLOCK, _LANES = 16, 64, 8  # members; a block stays in the cache and fills vectors
 SMALL_ARRAY = 64  # a larger one fills vectors by itself
-_FEW_TERMS = 8
+_FEW_TERMS = 8  # a longer sum is left to a reduction
 
 
 def in_lanes(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -40,7 +41,7 @@ def in_lanes(function: Callable[..., Result]) -> Callable[..., Result]:
             return function(*eqx.combine(own, shared))
 
         plain = jax.vmap(member, (None, 0))
-        if size < _LEAST_BATCH:  # a further vmap may be wide
+        if is_symbolic_dim(size) or size < _LEAST_BATCH:  # a further vmap may be wide
             result = in_lanes(plain)(shared, varying)
         else:
             blocked = partial(_in_blocks, partial(member, shared), size)
