@@ -277,3 +277,16 @@ def test_measured_records_fit_as_well_as_with_the_best_peer(name):
     system = jc.identify(u[:, 0], y[:, 0], order).system
     assert score(system.A, system.B, system.C, system.D) > np.nanmax(peers) - 1
     assert spectral_radius(np.float64(system.A)) < 1
+
+
+def test_padding_that_overflows_an_unstable_model_does_not_stop_its_refinement():
+    def logged(steps, seed):
+        x, rows = 0, []
+        for sensor, probe, push in np.random.default_rng(seed).standard_normal((steps, 3)):
+            y = x + 0.3 * sensor
+            rows.append((u := probe - 1.7 * y, y))
+            x = 2 * x + u + 0.1 * push
+        return np.split(np.array(rows), 2, axis=1)
+
+    u, y = map(list, zip(logged(250, 0), logged(260, 1), strict=True))
+    assert_allclose(jc.identify(u, y, 1, closed_loop=True).system.A, 2, atol=0.05)

@@ -1,5 +1,8 @@
 """Loops that a CPU runs as one kernel, and the factorisations that fit in one."""
 
+import itertools
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import jaxctrl as jc
 from jaxctrl.base.kernels import hot_loop, on_this_thread
+from jaxctrl.base.lanes import lanewise
 from jaxctrl.base.tracing import in_turn_if_alone, revised
 from jaxctrl.linalg.looped import gram, reflect_into, solve_definite
 from tests.reference import integrator, noise
@@ -133,6 +137,26 @@ def test_a_batch_of_any_size_can_be_exported():
     totals = jax.jit(jax.vmap(lambda w: jc.rollout(system, lqr, cost, w).total_cost))
     like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("runs, 3, 2"), w.dtype)
     assert_allclose(jax.export.export(totals)(like).call(w), totals(w), rtol=1e-5)
+
+
+def test_a_cost_may_check_its_state_or_write_to_a_reference_in_a_wide_batch():
+    def checking(x, u, t):
+        return eqx.error_if(x @ x, jnp.isnan(x).any(), "The state is NaN.")
+
+    def writing(x, u, t):
+        total = jax.new_ref(0.0)
+        total[...] += x @ x
+        return total[...]
+
+    def total(cost, x0):
+        loop = jc.LinearSystem(1, 1), jc.LinearController(1)
+        return jc.rollout(*loop, cost, np.zeros(2), x0=x0).total_cost
+
+    starts = jnp.arange(20.0)
+    for cost, batch in itertools.product(
+        (checking, writing), (jax.vmap, partial(partial, lanewise))
+    ):
+        assert_allclose(batch(partial(total, cost))(starts), starts**2)
 
 
 def test_a_revision_reaches_only_the_runs_that_ask_for_it():

@@ -67,6 +67,8 @@ def lanewise(function: Callable[[Any], Result], rows: Any) -> Result:
     """`vmap(function)(rows)`."""
     first, leaves = jax.tree.map(lambda x: x[0], rows), jax.tree.leaves(rows)
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(first)
+    if traced.effects:  # such as writing to a reference, which `vmap` must see whole
+        return jax.vmap(function)(rows)
     outputs = _replay(traced, len(leaves[0]), *(jnp.moveaxis(x, 0, -1) for x in leaves), whole=True)
     return jax.tree.unflatten(jax.tree.structure(shapes), [jnp.moveaxis(x, -1, 0) for x in outputs])
 
@@ -98,12 +100,13 @@ def _apply(operation: Any, args: list[Any], size: int) -> list[Any]:
     axes = [-1 if jnp.ndim(x) > len(shape) else None for x, shape in zip(args, shapes, strict=True)]
     if -1 not in axes:
         return alone(*args)
-    plain = jax.vmap(alone, tuple(axes), -1)
     if primitive.name == "jit":
         return _replay(params["jaxpr"], size, *args)
     if primitive.name == "custom_jvp_call":
         quick = partial(_replay, params["call_jaxpr"], size, whole=True)
-        return differentiable(_batch_first, shortcut(quick, plain))(*args)
+        return differentiable(_batch_first, shortcut(quick, jax.vmap(alone, tuple(axes), -1)))(
+            *args
+        )
     if primitive.name == "scan":
         return _scan(operation, args, size)
     if primitive.name in _ELEMENTWISE.split():
@@ -115,8 +118,17 @@ def _apply(operation: Any, args: list[Any], size: int) -> list[Any]:
         return alone(*(_spread(x, shape, size) for x, shape in zip(args, shapes, strict=True)))
     if primitive.name == "dot_general" and _is_small_product(operation):
         factors = (_spread(x, shape, size) for x, shape in zip(args, shapes, strict=True))
-        return [_product(*factors, params["dimension_numbers"][0])]
-    return plain(*args)
+        return [_product(*factors, summed=params["dimension_numbers"][0])]
+    return _by_vmap(alone, axes, args)
+
+
+def _by_vmap(function: Callable[..., list[Any]], axes: list[Any], args: list[Any]) -> list[Any]:
+    """A result that `vmap` finds not to vary gets no batch, so that a branch on it stays one."""
+
+    def parted(*args: Any) -> Any:
+        return eqx.partition(function(*args), lambda x: getattr(x, "batch_dim", None) is not None)
+
+    return eqx.combine(*jax.vmap(parted, tuple(axes), (-1, None))(*args))
 
 
 def _is_small_product(operation: Any) -> bool:

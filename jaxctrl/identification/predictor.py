@@ -140,14 +140,14 @@ def normal_equations(fit: Fit, blocks: Blocks, along: Trace, whitener: Square) -
     def step(slopes: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         regressors, error, seen = row
         direct = effects * regressors[None]
-        misses = -seen[:, None] * (_wide_product(model.C, slopes) + direct[n:])
+        misses = jnp.where(seen[:, None], -_wide_product(model.C, slopes) - direct[n:], 0)
         slopes = _wide_product(model.A, slopes) + direct[:n] + _wide_product(K, misses)
         return slopes, _wide_product(whitener, misses + is_value * error[:, None])
 
     def through(carry: tuple[Array, Normal], given: tuple[Blocks, Trace]) -> tuple[tuple, None]:
         (slopes, sums), (block, (states, errors, _)) = carry, given
         parts = states, block.inputs - model.input_offset[None], errors, jnp.ones_like(errors)
-        rows = jnp.hstack(parts)[:, entries], errors, block.seen.astype(dtype)
+        rows = jnp.hstack(parts)[:, entries], errors, block.seen
         first = jnp.where(block.opens, fresh, slopes)
         slopes, columns = hot_loop(lambda: jax.lax.scan(step, first, rows))
         gram = ((columns := columns.reshape(-1, width)).T @ columns)[:used, :used]
