@@ -104,21 +104,19 @@ def _apply(operation: Any, args: list[Any], size: int) -> list[Any]:
         return _replay(params["jaxpr"], size, *args)
     if primitive.name == "custom_jvp_call":
         quick = partial(_replay, params["call_jaxpr"], size, whole=True)
-        return differentiable(_batch_first, shortcut(quick, jax.vmap(alone, tuple(axes), -1)))(
-            *args
-        )
+        plain = jax.vmap(alone, tuple(axes), -1)
+        return differentiable(_batch_first, shortcut(quick, plain))(*args)
     if primitive.name == "scan":
         return _scan(operation, args, size)
+    lanes = (_spread(x, shape, size) for x, shape in zip(args, shapes, strict=True))
     if primitive.name in _ELEMENTWISE.split():
-        lanes = (_spread(x, shape, size) for x, shape in zip(args, shapes, strict=True))
         return alone(*(jnp.broadcast_to(x, (*result[0], size)) for x in lanes))
     if primitive.name == "reduce" and -1 not in axes[(count := len(result)) :]:
         return alone(*(_spread(x, shapes[0], size) for x in args[:count]), *args[count:])
     if primitive.name == "concatenate":
-        return alone(*(_spread(x, shape, size) for x, shape in zip(args, shapes, strict=True)))
+        return alone(*lanes)
     if primitive.name == "dot_general" and _is_small_product(operation):
-        factors = (_spread(x, shape, size) for x, shape in zip(args, shapes, strict=True))
-        return [_product(*factors, summed=params["dimension_numbers"][0])]
+        return [_product(*lanes, summed=params["dimension_numbers"][0])]
     return _by_vmap(alone, axes, args)
 
 

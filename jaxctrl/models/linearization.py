@@ -1,12 +1,11 @@
 """Linear models of any plant, by automatic differentiation."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxctrl.base.checks import as_count, as_series, check_covers, read_array
 from jaxctrl.base.errors import InputError, checked_finite, is_traced
@@ -64,12 +63,3 @@ def _jacobians(system: System, x: Array, u: Array, t: Any) -> tuple[Any, ...]:
         moves, seen = jax.vmap(jax.jacfwd(respond))(points, time)
     C, D = None if system.observes == "state" else seen[..., :n], seen[..., n:] if late else None
     return moves[..., :n], moves[..., n:], C, D
-
-
-def row_jacobians(rowwise: Callable[[Array], Any], points: Float[Array, "T k"]) -> tuple[Any, Any]:
-    """Each row's value and Jacobian. Time is the inner batch, as the long axis vectorises."""
-
-    def along(direction: Array) -> tuple[Any, Any]:
-        return jax.jvp(rowwise, (points,), (jnp.broadcast_to(direction, points.shape),))
-
-    return jax.vmap(along, out_axes=(None, -1))(jnp.eye(points.shape[1], dtype=points.dtype))

@@ -16,7 +16,6 @@ from jaxctrl.core.loop import LoopState, advance, terminal_cost
 from jaxctrl.core.system import Action, State, System, Time
 from jaxctrl.linalg.dense import Square
 from jaxctrl.models.disturbances import Constant
-from jaxctrl.models.linearization import row_jacobians
 from jaxctrl.models.saturation import Limits, clip
 
 States = Float[Array, "T+1 n"]
@@ -82,8 +81,8 @@ class Problem(eqx.Module):
         """The linear-quadratic model that leaves out the curvature of the dynamics."""
         (states, actions), n = about[:2], len(self.x0)
         points = jnp.hstack([states[:-1], actions])
-        reached, moves = row_jacobians(lambda points: self._steps(points)[0], points)
-        slopes, bends = row_jacobians(jax.grad(lambda points: self._steps(points)[1].sum()), points)
+        reached, moves = _row_jacobians(lambda points: self._steps(points)[0], points)
+        slopes, bends = _row_jacobians(jax.grad(lambda z: self._steps(z)[1].sum()), points)
         end = jax.hessian(self.terminal)(states[-1]) / 2, jax.grad(self.terminal)(states[-1])
         A, B, q, r = moves[..., :n], moves[..., n:], slopes[:, :n], slopes[:, n:]
         return Expansion(A, B, bends / 2, q, r, end, reached - states[1:])
@@ -91,7 +90,7 @@ class Problem(eqx.Module):
     def bends(self, about: Trajectory) -> StageWeights:
         """What the curvature of the dynamics adds to the weights."""
         slopes = jax.grad(lambda points: jnp.sum(about.costates[1:] * self._steps(points)[0]) / 2)
-        return row_jacobians(slopes, jnp.hstack([about.states[:-1], about.actions]))[1]
+        return _row_jacobians(slopes, jnp.hstack([about.states[:-1], about.actions]))[1]
 
     def _steps(self, points: Points) -> tuple[Float[Array, "T n"], Float[Array, " T"]]:
         n = len(self.x0)
@@ -137,3 +136,12 @@ def first_guess(x0: State, actions: Actions) -> Trajectory:
     return Trajectory(
         states, actions, jnp.zeros_like(states), gains, jnp.zeros(actions.shape, bool)
     )
+
+
+def _row_jacobians(rowwise: Callable[[Array], Any], points: Points) -> tuple[Any, Any]:
+    """Each row's value and Jacobian. Time is the inner batch, as the long axis vectorises."""
+
+    def along(direction: Array) -> tuple[Any, Any]:
+        return jax.jvp(rowwise, (points,), (jnp.broadcast_to(direction, points.shape),))
+
+    return jax.vmap(along, out_axes=(None, -1))(jnp.eye(points.shape[1], dtype=points.dtype))
