@@ -63,7 +63,8 @@ def test_the_applied_action_is_what_the_controller_learns_from(compilations):
 def test_a_refused_step_loses_nothing():
     system, cost = integrator()
     driver, twin = (jc.Driver(jc.GPC(system, optimizer=SGD), [1, 0]) for _ in range(2))
-    refusals = {"nan": [np.nan, 0], "inf": [1e39, 0], "shape": [1.0], "reveal one": [1.0, 0]}
+    refusals = {"holds nan": [np.nan, 0], "holds inf": [1e39, 0]}
+    refusals |= {"shape": [1.0], "reveal one": [1.0, 0]}
     for (message, observation), form in itertools.product(refusals.items(), (list, np.array)):
         with pytest.raises(jc.InputError, match=message):
             driver.step(form(observation))
