@@ -23,6 +23,8 @@ from jaxctrl.base.tracing import differentiable
 
 Result = TypeVar("Result")
 
+LANES = 8  # a row or a block that fills whole vector registers needs no scalar tail
+
 _TAGS = "mhlo.frontend_attributes"
 _ONE_KERNEL = '{xla_cpu_small_call = "true", inlineable = "false"}'
 _LONGEST_REDUCTION = 2**12 - 1

@@ -17,14 +17,14 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import Literal
 from jaxtyping import Array
 
-from jaxctrl.base.kernels import hot_loop, on_cpu
+from jaxctrl.base.kernels import LANES, hot_loop, on_cpu
 from jaxctrl.base.numerics import add_up
 from jaxctrl.base.tracing import differentiable, precise, shortcut
 
 Result = TypeVar("Result")
 
 _ELEMENTWISE = "add sub mul div max min select_n eq lt le gt ge and or xor add_any"
-_LEAST_BATCH, _BLOCK, _LANES = 16, 64, 8  # members; a block stays in the cache and fills vectors
+_LEAST_BATCH, _BLOCK = 16, 64  # members; a block stays in the cache
 SMALL_ARRAY = 64  # a larger one fills vectors by itself
 _FEW_TERMS = 8  # a longer sum is left to a reduction
 
@@ -53,7 +53,7 @@ def in_lanes(function: Callable[..., Result]) -> Callable[..., Result]:
 
 def _in_blocks(function: Callable[[Any], Result], size: int, rows: Any) -> Result:
     blocks = -(-size // _BLOCK)
-    width = -(-size // (blocks * _LANES)) * _LANES
+    width = -(-size // (blocks * LANES)) * LANES
 
     def block(start: Array) -> Result:
         indices = jnp.minimum(start + jnp.arange(width), size - 1)  # the last fills spare places

@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxctrl.base.kernels import hot_loop, rowwise
+from jaxctrl.base.kernels import LANES, hot_loop, rowwise
 from jaxctrl.base.numerics import inverse_root, times
 from jaxctrl.core.system import State
 from jaxctrl.identification.layout import Blocks
 from jaxctrl.linalg.dense import Square, diagonal, product
 from jaxctrl.linalg.least_squares import scaled_whitener
 
-_LANES = 8  # a row that fills whole vector registers needs no scalar tail
 _FUSED_TERMS = 2**12  # from here on, XLA hands a sum to a library
 
 
@@ -132,7 +131,7 @@ def normal_equations(fit: Fit, blocks: Blocks, along: Trace, whitener: Square) -
     K, (effects, entries) = model.K, _direct_effects(model)
     assert K is not None
     used = n + len(entries) + 1
-    ends = n, 1 + -used % _LANES
+    ends = n, 1 + -used % LANES
     effects, entries = jnp.pad(effects, ((0, 0), ends)), np.pad(entries, ends)
     width, dtype = len(entries), effects.dtype
     fresh, is_value = jnp.eye(n, width, dtype=dtype), np.eye(1, width, used - 1, dtype)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxctrl.base.kernels import on_cpu, rowwise
+from jaxctrl.base.kernels import LANES, on_cpu, rowwise
 from jaxctrl.base.numerics import ratio
 from jaxctrl.base.tracing import precise
 from jaxctrl.linalg.dense import Square, unpooled
@@ -13,7 +13,6 @@ Rows = Float[Array, "k n"]
 
 # Beyond this size a library's speed outweighs the cost of calling it.
 _LARGEST = 128
-_LANES = 8  # a row that fills whole vector registers needs no scalar tail
 _FORWARD = {"allow_negative_indices": False}
 
 
@@ -46,16 +45,16 @@ def _by_library(problem: tuple[Square, Rows]) -> Rows:
 def _by_rows(problem: tuple[Square, Rows]) -> Rows:
     matrix, rows = problem
     n, joined = len(matrix), jnp.hstack([matrix, rows.T])
-    joined = jnp.pad(joined, [(0, -size % _LANES) for size in joined.shape])
+    joined = jnp.pad(joined, [(0, -size % LANES) for size in joined.shape])
 
     def eliminate(k: Array, upper: Array) -> Array:
         def subtract(group: Array, row: Array) -> Array:
-            above = jax.lax.dynamic_slice_in_dim(upper, _LANES * group, _LANES, **_FORWARD)
+            above = jax.lax.dynamic_slice_in_dim(upper, LANES * group, LANES, **_FORWARD)
             return row - sum(
                 weight * line for weight, line in zip(_at(above, k, 1), above, strict=True)
             )
 
-        row = jax.lax.fori_loop(0, (k + _LANES - 1) // _LANES, subtract, _at(joined, k))
+        row = jax.lax.fori_loop(0, (k + LANES - 1) // LANES, subtract, _at(joined, k))
         return _put(upper, row * jax.lax.rsqrt(_at(row, k)), k)
 
     def substitute(i: Array, solved: Rows) -> Rows:

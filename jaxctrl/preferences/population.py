@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxctrl.base.checks import as_count, as_key, check_covers
 from jaxctrl.base.errors import DivergenceError, InputError, is_traced
+from jaxctrl.base.kernels import LANES
 from jaxctrl.base.lanes import lanewise
 from jaxctrl.base.threads import cores, in_threads
 from jaxctrl.base.tracing import as_pytree_function, compiled
@@ -24,7 +25,6 @@ from jaxctrl.preferences.sphere import Direction, as_directions
 from jaxctrl.preferences.users import User, as_user, dissatisfaction
 
 _BLOCK_BYTES = 15_000  # a block of users takes all its steps in one kernel, while it is in cache
-_LANES = 8  # a block fills whole vectors
 # A longer preference fills vectors by itself. Its products are library calls, which want more rows.
 _SHORT, _LIBRARY_BLOCK_BYTES = 40, 192_000
 _CHUNKS_PER_CORE = 8
@@ -103,13 +103,13 @@ def _arrangement(x0: Array, steps: int) -> tuple[int, int, int]:
     if jax.default_backend() != "cpu":
         return 1, 1, users
     room = _BLOCK_BYTES if d <= _SHORT else _LIBRARY_BLOCK_BYTES
-    blocks = -(-users // max(room // (d * x0.itemsize), _LANES))
+    blocks = -(-users // max(room // (d * x0.itemsize), LANES))
     worthwhile = max(x0.size * steps // _WORK_PER_CHUNK, 1)
     chunks = min(blocks, worthwhile, _CHUNKS_PER_CORE * cores())
     if chunks > cores():
         chunks += -chunks % cores()  # so that the cores finish together
     blocks = -(-blocks // chunks)
-    return chunks, blocks, -(-users // (chunks * blocks * _LANES)) * _LANES
+    return chunks, blocks, -(-users // (chunks * blocks * LANES)) * LANES
 
 
 @compiled
