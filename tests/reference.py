@@ -198,8 +198,9 @@ def impulse_response(A, B, C, count):
 
 
 def assert_lowers_in_full_precision(function, *arguments, platforms=("cuda", "tpu")):
-    # Exporting refuses this call only because its format may change, which does not matter here.
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("cuhybrid_eig_real")]
+    # Exporting refuses these only because their format may change, which does not matter here.
+    calls = "cuhybrid_eig_real", "cusolver_geev_ffi"
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in calls]
     export = jax.export.export(jax.jit(function), platforms=platforms, disabled_checks=allowed)
     exported = export(*arguments)
     products = re.findall(r"stablehlo\.dot_general.*", exported.mlir_module())

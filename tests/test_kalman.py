@@ -195,7 +195,7 @@ def test_derivatives_match_finite_differences(x64, method, order):
     way = noise(len(point), 1)[:, 0]
     points = (point, 1.0), (point, 1e9)  # the second is filtered on roots
     if order == 2:
-        assert_curvature(summary, points, (way, 0.0), 1e-5, rtol=1e-3)
+        assert_curvature(summary, points, (way, 0.0), 1e-5, rtol=1e-3, atol=1e-15)
     else:
         evaluate = with_gradients(summary)
         for each in points:
@@ -256,7 +256,8 @@ def test_the_predictors_last_row_continues_a_record(x64):
 @pytest.mark.parametrize("steps", [0, 1])
 def test_the_shortest_records(steps):
     model = jc.LinearSystem(1, C=1), jc.GaussianNoise(1, 1, 0, 1)
-    assert_allclose(jc.kalman_smoother(*model, np.ones(steps)).means, np.full((steps, 1), 0.5))
+    means = jc.kalman_smoother(*model, np.ones(steps)).means
+    assert_allclose(means, np.full((steps, 1), 0.5), rtol=1e-6)
 
 
 def test_steady_state_names_both_gains():

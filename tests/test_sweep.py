@@ -199,7 +199,7 @@ def test_bad_input_is_refused_at_once(fn, grid, message):
 
 
 def test_chunks_shrink_to_the_memory_that_the_compiler_reports(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "_CPU_CHUNK_BYTES", 40_000)
+    monkeypatch.setattr(chunks.Workers, "_budget", lambda _: 40_000)
     fn = lambda x: {f"y{k}": jnp.full(100, k * x) for k in range(20)}  # noqa: E731
     sweep(fn, {"x": np.arange(50.0)}, folder=tmp_path)
     widths = [len(np.load(path)["ok"]) for path in tmp_path.glob("*.npz")]
@@ -207,6 +207,6 @@ def test_chunks_shrink_to_the_memory_that_the_compiler_reports(tmp_path, monkeyp
 
 
 def test_chunks_widen_when_the_compiler_drops_a_large_array(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "_CPU_CHUNK_BYTES", 40_000)
+    monkeypatch.setattr(chunks.Workers, "_budget", lambda _: 40_000)
     sweep(lambda x: {"y": (x, jnp.full(10**6, x))[0]}, {"x": np.arange(50.0)}, folder=tmp_path)
     assert len(list(tmp_path.glob("*.npz"))) <= cores()

@@ -17,6 +17,7 @@ from jaxctrl.controllers.separation import BeliefProblem, belief_problem
 from jaxctrl.core.cost import Cost, Scalar, as_cost
 from jaxctrl.core.system import Action
 from jaxctrl.estimation.belief import Belief, observed
+from jaxctrl.linalg.implicit import as_root
 from jaxctrl.models.bilinear_system import BilinearSystem
 from jaxctrl.models.noise import GaussianNoise
 
@@ -140,12 +141,7 @@ def _solution(problem: BeliefProblem, cost: Cost) -> tuple[TwoStepSolution, Arra
     three = (strength > 1) & (excess(ends[1]) > 0) & (excess(ends[2]) < 0)
     low, high = jnp.where(three, ends[:-1], ends[0]), jnp.where(three, ends[1:], ends[-1])
     rising = jnp.where(three, jnp.array([1, -1, 1], zero.dtype), 1)
-    roots = jax.lax.custom_root(
-        lambda z: rising * excess(z),
-        low,
-        lambda function, _: _bisect(function, low, high),
-        lambda linear, rhs: rhs / linear(jnp.ones_like(rhs)),
-    )
+    roots = as_root(excess, _bisect(lambda z: rising * excess(z), low, high))
     actions = jnp.sort(usual[0] + pull * bump(roots))
     costs = jax.vmap(lambda u: _cost(problem, cost, u[None]).total)(actions)
     # The minimum on the separation principle's side of the peak is the nearer, and so the lower.

@@ -2,13 +2,32 @@
 
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array
+
+from jaxctrl.base.tracing import constant, precise
+from jaxctrl.linalg.dense import solve
 
 
 def as_root(function: Callable[[Array], Array], found: Array) -> Array:
-    """`found`, moving with what an elementwise `function` closes over so as to hold its value."""
-    return jax.lax.custom_root(
-        function, found, lambda _, x: x, lambda slope, y: y / slope(jnp.ones_like(y))
-    )
+    """`found`, moving with what `function` closes over so as to hold its value.
+
+    `lax.custom_root` traces derivatives where none is taken, and JAX 0.11 cannot linearise a batch
+    of it.
+    """
+    return _root(eqx.filter_closure_convert(function, found), constant(found))
+
+
+@eqx.filter_custom_jvp
+def _root(function: Callable[[Array], Array], found: Array) -> Array:
+    return found
+
+
+@_root.def_jvp
+@precise
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    function, root = primals[0], _root(*primals)
+    _, push = eqx.filter_jvp(lambda function: function(root), (function,), tangents[:1])
+    slopes = jax.jacfwd(function)(root).reshape(root.size, root.size)
+    return root, -solve(slopes, push.reshape(-1, 1)).reshape(root.shape)

@@ -11,7 +11,7 @@ from jaxctrl.base.errors import DivergenceError, checked
 from jaxctrl.base.numerics import ratio
 from jaxctrl.base.tracing import compiled, precise
 from jaxctrl.core.cost import Scalar
-from jaxctrl.linalg.dense import inverse
+from jaxctrl.linalg.implicit import as_root
 from jaxctrl.preferences.harm import (
     HarmModel,
     Policy,
@@ -81,15 +81,11 @@ def outcome(model: HarmModel, inherent: Profile, policy: Policy) -> Outcome:
         share = model.anchoring + pulls.sum()
         return (model.anchoring * inherent + pulls @ model.catalogue) / share - profile, share
 
-    @precise
-    def tangent_solve(linear: Callable[[Profile], Profile], rhs: Profile) -> Profile:
-        return inverse(jax.jacfwd(linear)(jnp.zeros_like(rhs))) @ rhs
-
     rest = _follow(
         lambda x: jax.lax.stop_gradient(pull(x)),
         *jax.lax.stop_gradient((inherent, _size(model, inherent))),
     )
-    profile = jax.lax.custom_root(lambda x: pull(x)[0], rest, lambda _, x: x, tangent_solve)
+    profile = as_root(lambda x: pull(x)[0], rest)
     chosen = choices(model, profile, policy)
     return Outcome(profile, chosen.click, chosen.harm, objective(model, chosen))
 
