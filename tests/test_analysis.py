@@ -163,3 +163,8 @@ def test_lags_in_series_need_no_basis_of_modes(x64, spread):
 
 def test_a_state_in_other_units_is_still_controllable():
     assert jc.is_controllable(jc.LinearSystem(np.diag([0.5, 0.6]), [[1e4], [1e-4]]))
+
+
+@pytest.mark.parametrize("unit", [1e-30, 1e30])
+def test_an_input_in_extreme_units_still_controls(unit):
+    assert jc.is_controllable(jc.LinearSystem(np.diag([0.5, 0.6]), [[unit], [unit]]))

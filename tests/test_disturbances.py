@@ -73,6 +73,17 @@ def test_the_adversary_pushes_along_the_state():
     assert_allclose(run.disturbances[1:, 0], np.sign(run.states[1:-1, 0]), rtol=1e-5)
 
 
+@pytest.mark.parametrize(("wanted", "given"), [(1e30, 2), (1e-30, 1e-30), (0, 0)])
+def test_a_strategy_of_any_size_is_followed_up_to_the_bound(wanted, given):
+    def push(size):
+        adversary = d.Adversary(2, lambda x, u, t: size * jnp.array([0.6, -0.8]))
+        return adversary.step(None, jnp.zeros(2), jnp.zeros(2), jnp.zeros(1), 0)[0]
+
+    assert_allclose(push(wanted), [0.6 * given, -0.8 * given], rtol=1e-6)
+    slope = [0.6, -0.8] if given == wanted else 0
+    assert_allclose(jax.jacrev(push)(float(wanted)), slope, atol=1e-6)
+
+
 def test_a_strategy_sees_the_action_and_is_held_to_the_bound():
     run = run_with(d.Adversary(2, lambda x, u, t: jnp.array([0, t + u[0]])))
     assert_allclose(run.disturbances[:, 1], np.clip(np.arange(20) + run.actions[:, 0], -2, 2), 1e-5)

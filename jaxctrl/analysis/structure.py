@@ -1,6 +1,5 @@
 """Poles, and what a plant's inputs reach and its outputs show."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,8 +9,8 @@ from jaxtyping import Array, Bool, Complex, Float, Int
 
 from jaxctrl.base.checks import as_count
 from jaxctrl.base.errors import InputError
-from jaxctrl.base.kernels import hot_loop
-from jaxctrl.base.numerics import inverse_root, symmetric
+from jaxctrl.base.kernels import hot_loop, put
+from jaxctrl.base.numerics import inverse_root, normalised, symmetric
 from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.linalg.accuracy import Error, accurate
 from jaxctrl.linalg.balance import balanced_units
@@ -22,7 +21,6 @@ from jaxctrl.models.bilinear_system import BilinearSystem
 from jaxctrl.models.linear_system import LinearSystem, as_time_invariant
 
 _TRIALS = 6
-_put = partial(jax.lax.dynamic_update_index_in_dim, axis=0)  # a kernel cannot hold a scatter
 
 
 def poles(system: LinearSystem) -> Complex[Array, " n"]:
@@ -148,13 +146,10 @@ def _spans(system: LinearSystem, dual: bool) -> Bool[Array, ""]:
     if B.shape[1] == 0:
         return jnp.bool_(False)
 
-    def normalised(B: Array) -> Array:
-        return B * inverse_root(jnp.sum(B**2, axis=0, keepdims=True))
-
     # B is made large, so that a state that it drives only weakly is rescaled too.
-    units = balanced_units(A, jnp.sum((1e3 * normalised(B)) ** 2, axis=1), jnp.zeros_like(A[0]))
+    units = balanced_units(A, jnp.sum((1e3 * normalised(B, 0)) ** 2, axis=1), jnp.zeros_like(A[0]))
     A = A * units[None] / units[:, None]
-    data = jnp.hstack([A * inverse_root(jnp.sum(A**2)), normalised(B / units[:, None])]).T
+    data = jnp.hstack([normalised(A), normalised(B / units[:, None], 0)]).T
     jostles = np.random.default_rng(0).uniform(-2, 2, (_TRIALS + 1, *data.shape)).astype(A.dtype)
     hard = eps**0.5
     jostles *= np.array([eps, hard] + [eps] * (_TRIALS - 1))[:, None, None]
@@ -168,7 +163,7 @@ def _spans(system: LinearSystem, dual: bool) -> Bool[Array, ""]:
     def trial(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, sizes, order = carry
         order, found = _staircase(data + jnp.asarray(jostles)[count] * data, order)
-        return count + 1, _put(sizes, found, count), order
+        return count + 1, put(sizes, found, count), order
 
     start = jnp.int32(0), jnp.zeros((len(jostles), n), A.dtype), jnp.full(n, -1, jnp.int32)
     _, sizes, _ = hot_loop(
@@ -192,10 +187,10 @@ def _staircase(data: Float[Array, "n+m n"], order: Int[Array, " n"]) -> tuple[Ar
         best = jnp.where(named < 0, jnp.argmax(squares).astype(named.dtype), named)
         new = candidates[best] - basis @ candidates[best] @ basis
         new *= inverse_root(new @ new)
-        basis, image = _put(basis, new, k), new @ images
+        basis, image = put(basis, new, k), new @ images
         # The chosen vector's place passes to its image, so there are never more than m.
         candidates -= jnp.outer(candidates @ new, new)
-        candidates = _put(candidates, image - basis @ image @ basis, best)
+        candidates = put(candidates, image - basis @ image @ basis, best)
         return (basis, candidates), (best, jnp.sqrt(squares[best]))
 
     return jax.lax.scan(grow, (jnp.zeros_like(images), first), (jnp.arange(n), order))[1]

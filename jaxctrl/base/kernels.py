@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from jaxctrl.base.tracing import differentiable
 
@@ -88,6 +88,13 @@ def rowwise(function: Callable[[Any], Result], rows: Any) -> Result:
     """`vmap(function)(rows)`. A CPU loops instead, which keeps products out of its libraries."""
     function = jax.jit(function)  # so that it is traced once
     return on_cpu(functools.partial(jax.lax.map, function), jax.vmap(function), rows)
+
+
+def put(array: Array, part: Array, index: ArrayLike, axis: int = 0) -> Array:
+    """`array.at[index].set(part)` along an axis, without the scatter that a kernel cannot hold."""
+    return jax.lax.dynamic_update_index_in_dim(
+        array, part, index, axis, allow_negative_indices=False
+    )
 
 
 # An identity at the edges of a call. Whether the call can be one kernel is known only once `vmap`

@@ -55,6 +55,19 @@ def inverse_root(square: Array) -> Array:
     return jnp.where(undefined, 0, 1 / jnp.sqrt(jnp.where(undefined, 1, square)))
 
 
+def peak(values: Array, axis: int | None = None) -> Array:
+    """A unit in which powers of the values stay within range."""
+    sizes = jnp.abs(jax.lax.stop_gradient(values))
+    largest = jnp.where(sizes > 0, sizes, 0).max(axis, keepdims=axis is not None)
+    return jnp.where(largest > 0, largest, 1)
+
+
+def normalised(values: Array, axis: int | None = None) -> Array:
+    """Scaled to length one, however large or small. Zero stays zero."""
+    scaled = values / peak(values, axis)
+    return scaled * inverse_root(jnp.sum(scaled**2, axis, keepdims=True))
+
+
 def symmetric(matrix: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
     """The symmetric part."""
     return (matrix + matrix.mT) / 2

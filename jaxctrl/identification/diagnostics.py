@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxctrl.base.numerics import ratio
+from jaxctrl.base.numerics import peak, ratio
 from jaxctrl.base.tracing import precise
 from jaxctrl.identification.layout import Layout, spread_out
 from jaxctrl.identification.subspace import hankel_triangle, triangle
@@ -92,9 +92,3 @@ def grows(
     highest = jax.lax.cummax(jnp.where(known, rise, 0))
     first = jnp.take_along_axis(rise, known.argmax(axis=0)[None], axis=0)[0]
     return jnp.any(~(rise < highest).any(axis=0) & (highest[-1] > _GROWTH**2 * first))
-
-
-def peak(values: Array, axis: int | None = None) -> Array:
-    """A unit in which powers of the values stay within range."""
-    largest = jnp.nanmax(jnp.abs(jax.lax.stop_gradient(values)), axis, keepdims=axis is not None)
-    return jnp.where(largest > 0, largest, 1)

@@ -10,9 +10,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxctrl.base.checks import as_count, as_key, as_positive
 from jaxctrl.base.errors import InputError, checked
-from jaxctrl.base.numerics import symmetric
+from jaxctrl.base.numerics import peak, symmetric
 from jaxctrl.base.tracing import compiled, precise, settled
-from jaxctrl.identification.diagnostics import peak
 from jaxctrl.identification.records import check_lengths, read_signal, working_dtype
 from jaxctrl.linalg.covariance import covariance_root
 from jaxctrl.linalg.dense import cholesky_turn, product, singular_values, solve

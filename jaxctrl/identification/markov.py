@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxctrl.base.checks import as_count
 from jaxctrl.base.errors import InputError, StabilityError, checked, is_traced, nan_unless
+from jaxctrl.base.numerics import peak
 from jaxctrl.base.tracing import compiled, differentiable, in_turn_on_cpu, settled
-from jaxctrl.identification.diagnostics import grows, peak, quarters
+from jaxctrl.identification.diagnostics import grows, quarters
 from jaxctrl.identification.records import Signal, read_pair, working_dtype
 from jaxctrl.linalg.least_squares import Block, least_norm, least_singular_value, regress, window
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxctrl.base.checks import as_array, as_count, as_positive, with_shape
 from jaxctrl.base.errors import InputError, StabilityError, checked, explained
-from jaxctrl.base.numerics import inverse_root
+from jaxctrl.base.numerics import inner, normalised
 from jaxctrl.base.tracing import as_pytree_function, compiled, settled
 from jaxctrl.core.disturbance import (
     Disturbance,
@@ -187,13 +187,13 @@ class Adversary(Disturbance):
         with explained("strategy failed. It must take (x, u, t), which are traced: use jax.numpy."):
             wanted = jnp.asarray(self.strategy(x, u, t), zero.dtype)
         wanted = with_shape(wanted, "The strategy's value", zero.shape)
-        return wanted * jnp.minimum(1, self.bound * inverse_root(wanted @ wanted)), None
+        direction = normalised(wanted)
+        is_too_long = inner(wanted, direction) > self.bound
+        return jnp.where(is_too_long, self.bound * direction, wanted), None
 
 
 def _direction(vector: Signal) -> Signal:
-    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(vector)))  # so that no square overflows
-    vector = jnp.where(largest > 0, vector / jnp.where(largest > 0, largest, 1), 1)
-    return vector / jnp.sqrt(vector @ vector)
+    return normalised(jnp.where(vector.any(), vector, 1))
 
 
 def _push_through(bound: Array, matrix: Array, x: State, u: Action, t: Time) -> Signal:
