@@ -139,6 +139,26 @@ def test_a_batch_of_any_size_can_be_exported():
     assert_allclose(jax.export.export(totals)(like).call(w), totals(w), rtol=1e-5)
 
 
+def test_a_batch_in_lanes_equals_a_plain_one_under_further_transformations():
+    def member(x, gain):
+        def step(carry, row):
+            count, x, last = carry  # the batch reaches the last entry only by way of x
+            pushed = jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, gain @ x)
+            return (count + 1, pushed + row * (x @ last) / count, x), x[jnp.argmax(last)]
+
+        return jax.lax.scan(step, (1, x, jnp.ones(3)), noise(4, 3), reverse=True)
+
+    def results(each):
+        starts = jnp.asarray(noise(5, 3, 1))
+        run = jax.vmap(jax.jit(lambda gain: each(partial(member, gain=gain), starts)))
+        gains = jnp.asarray(noise(6, 3, 2)).reshape(2, 3, 3)
+        return jax.tree.leaves((run(gains), jax.grad(lambda x: run(x)[1].sum())(gains)))
+
+    plain = results(lambda function, rows: jax.vmap(function)(rows))
+    for found, expected in zip(results(lanewise), plain, strict=True):
+        assert_allclose(found, expected, atol=1e-5)
+
+
 def test_a_cost_may_check_its_state_or_write_to_a_reference_in_a_wide_batch():
     def checking(x, u, t):
         return eqx.error_if(x @ x, jnp.isnan(x).any(), "The state is NaN.")

@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxctrl as jc
 from jaxctrl import preferences as prefs
-from jaxctrl.base.lanes import lanewise
 from jaxctrl.preferences import population
 
 T, KEY = 200, jax.random.key(0)
@@ -90,25 +89,6 @@ def test_measures_take_any_lengths_counts_and_angles(x64):
         assert_allclose(prefs.polarisation(jnp.array(given)), (x @ x.T).var(), rtol=1e-12)
     turns = np.r_[0, 1e-9, np.linspace(0.1, 3, 30), np.pi - 1e-9]
     assert_allclose(prefs.drift(np.c_[np.cos(turns), np.sin(turns)]), turns, rtol=1e-14)
-
-
-def test_a_batch_in_lanes_equals_a_plain_one_under_further_transformations():
-    def member(x, gain):
-        def step(carry, row):
-            count, x, last = carry  # the batch reaches the last entry only by way of x
-            pushed = jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, gain @ x)
-            return (count + 1, pushed + row * (x @ last) / count, x), x[jnp.argmax(last)]
-
-        return jax.lax.scan(step, (1, x, jnp.ones(3)), ITEMS[:4], reverse=True)
-
-    def results(each):
-        run = jax.vmap(jax.jit(lambda gain: each(partial(member, gain=gain), jnp.array(USERS[:5]))))
-        gains = CATALOGUE[:6].reshape(2, 3, 3)
-        return jax.tree.leaves((run(gains), jax.grad(lambda x: run(x)[1].sum())(gains)))
-
-    plain = results(lambda function, rows: jax.vmap(function)(rows))
-    for found, expected in zip(results(lanewise), plain, strict=True):
-        assert_allclose(found, expected, atol=1e-5)
 
 
 def test_greedy_shows_the_best_item_whether_it_sees_the_preference_or_follows_it():

@@ -87,5 +87,10 @@ def checked(tree: Tree, ok: ArrayLike, error: JaxctrlError) -> Tree:
 
 def checked_finite(tree: Tree, error: JaxctrlError) -> Tree:
     """`checked`, on whether every entry is finite."""
+    return checked(tree, all_finite(tree), error)
+
+
+def all_finite(tree: Any) -> Any:
+    """Whether every entry is finite. Known values are checked on the host, which is quicker."""
     xp = jnp if is_traced(tree) else np
-    return checked(tree, xp.array([xp.isfinite(x).all() for x in jax.tree.leaves(tree)]), error)
+    return xp.array([xp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()

@@ -12,14 +12,13 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
 from jax.export import is_symbolic_dim
 from jax.extend.core import Literal
 from jaxtyping import Array
 
 from jaxctrl.base.kernels import LANES, hot_loop, on_cpu
 from jaxctrl.base.numerics import add_up
-from jaxctrl.base.tracing import differentiable, precise, shortcut
+from jaxctrl.base.tracing import batched_by, differentiable, shortcut
 
 Result = TypeVar("Result")
 
@@ -31,24 +30,15 @@ _FEW_TERMS = 8  # a longer sum is left to a reduction
 
 def in_lanes(function: Callable[..., Result]) -> Callable[..., Result]:
     """A lone CPU takes a wide `vmap` of it `lanewise`, in blocks. The result has no derivatives."""
-    wrapped = custom_vmap(function := precise(function))  # the rule is traced later
 
-    @wrapped.def_vmap
-    def _(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
-        varying, shared = eqx.partition(args, tuple(batched))
-
-        def member(shared: Any, own: Any) -> Result:
-            return function(*eqx.combine(own, shared))
-
+    def rule(member: Callable[..., Result], size: int, shared: Any, rows: Any) -> Result:
         plain = jax.vmap(member, (None, 0))
         if is_symbolic_dim(size) or size < _LEAST_BATCH:  # a further vmap may be wide
-            result = in_lanes(plain)(shared, varying)
-        else:
-            blocked = partial(_in_blocks, partial(member, shared), size)
-            result = on_cpu(blocked, partial(plain, shared), varying)
-        return result, jax.tree.map(lambda _: True, result)
+            return in_lanes(plain)(shared, rows)
+        blocked = partial(_in_blocks, partial(member, shared), size)
+        return on_cpu(blocked, partial(plain, shared), rows)
 
-    return wrapped if jax.device_count() == 1 else function
+    return batched_by(rule, function) if jax.device_count() == 1 else function
 
 
 def _in_blocks(function: Callable[[Any], Result], size: int, rows: Any) -> Result:
@@ -187,12 +177,8 @@ def _spread(value: Any, shape: tuple[int, ...], size: int) -> Array:
 
 def _batch_first(function: Callable[..., Result]) -> Callable[..., Result]:
     """A further `vmap` must batch the results as it does their derivatives: all, on axis zero."""
-    wrapped = custom_vmap(function)
 
-    @wrapped.def_vmap
-    def _(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
-        axes = jax.tree.map(lambda varies: 0 if varies else None, tuple(batched))
-        result = _batch_first(precise(jax.vmap(function, axes)))(*args)
-        return result, jax.tree.map(lambda _: True, result)
+    def rule(member: Callable[..., Result], size: int, shared: Any, rows: Any) -> Result:
+        return _batch_first(jax.vmap(member, (None, 0)))(shared, rows)
 
-    return wrapped
+    return batched_by(rule, function)

@@ -1,7 +1,7 @@
 """Compilation at entry points, and the helpers that make user objects safe to trace."""
 
-import functools
 from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 def precise(function: Callable[Args, Result]) -> Callable[Args, Result]:
     """Use full-precision products, which are not the default on GPUs and TPUs."""
 
-    @functools.wraps(function)
+    @wraps(function)
     def wrapper(*args: Args.args, **kwargs: Args.kwargs) -> Result:
         with jax.default_matmul_precision("highest"):
             return function(*args, **kwargs)
@@ -42,7 +42,7 @@ def compiled(function: Callable[Args, Result]) -> Callable[Args, Result]:
     flat_function.__name__ = getattr(function, "__name__", "compiled")
     call = jax.jit(flat_function)
 
-    @functools.wraps(function)
+    @wraps(function)
     def wrapper(*args: Args.args, **kwargs: Args.kwargs) -> Result:
         return call(Flat.of((args, kwargs))).tree()
 
@@ -52,7 +52,7 @@ def compiled(function: Callable[Args, Result]) -> Callable[Args, Result]:
 def settled(function: Callable[Args, Result]) -> Callable[Args, Result]:
     """Run at once when no argument is traced, even inside `jit`, so that values can be checked."""
 
-    @functools.wraps(function)
+    @wraps(function)
     def wrapper(*args: Args.args, **kwargs: Args.kwargs) -> Result:
         if is_traced((args, kwargs)):
             return function(*args, **kwargs)
@@ -170,24 +170,36 @@ def _(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     return eqx.filter_jvp(reversible, primals, tangents)
 
 
-def in_turn_on_cpu(function: Callable[..., Result]) -> Callable[..., Result]:
-    """On a CPU, take a `vmap`'s members one after another. The result has no derivatives."""
+def batched_by(
+    rule: Callable[..., Result], function: Callable[..., Result]
+) -> Callable[..., Result]:
+    """`function`, whose `vmap` is `rule(member, size, shared, rows)`. It has no derivatives.
+
+    `member(shared, row)` is the function of one run. Every result has the batch on axis zero.
+    """
     wrapped = custom_vmap(function := precise(function))  # the rule is traced later
+
+    def member(shared: Any, row: Any) -> Result:
+        return function(*eqx.combine(row, shared))
 
     @wrapped.def_vmap
     def _(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
-        varying, shared = eqx.partition(args, tuple(batched))
-
-        def member(call: Callable[..., Result]) -> Callable[[Any], Result]:
-            return lambda own: call(*eqx.combine(own, shared))
-
-        in_turn = functools.partial(jax.lax.map, member(wrapped))
-        result = jax.lax.platform_dependent(
-            varying, cpu=in_turn, default=jax.vmap(member(function))
-        )
+        rows, shared = eqx.partition(args, tuple(batched))
+        result = rule(member, size, shared, rows)
         return result, jax.tree.map(lambda _: True, result)
 
     return wrapped
+
+
+def in_turn_on_cpu(function: Callable[..., Result]) -> Callable[..., Result]:
+    """On a CPU, take a `vmap`'s members one after another. The result has no derivatives."""
+
+    def rule(member: Callable[..., Result], size: int, shared: Any, rows: Any) -> Result:
+        in_turn = partial(jax.lax.map, partial(in_turn_on_cpu(member), shared))
+        together = jax.vmap(partial(member, shared))
+        return jax.lax.platform_dependent(rows, cpu=in_turn, default=together)
+
+    return batched_by(rule, function)
 
 
 def in_turn_if_alone(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -200,7 +212,7 @@ def shortcut(
 ) -> Callable[..., Result]:
     """`quick`, with the derivatives of a function that gives the same result."""
     wrapped = jax.custom_jvp(lambda *args: quick(*args))
-    wrapped.defjvp(precise(functools.partial(jax.jvp, function)))
+    wrapped.defjvp(precise(partial(jax.jvp, function)))
     return wrapped
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.checks import as_series, check_covers
-from jaxctrl.base.errors import DivergenceError, InputError, is_traced, is_violated
+from jaxctrl.base.errors import DivergenceError, InputError, all_finite, is_traced, is_violated
 from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import times
 from jaxctrl.base.schedules import scan_schedule
@@ -138,7 +138,7 @@ def _estimate(
         result.means, result.covariances.reshape(covariance_shape), result.log_likelihood
     )
     ends = result.log_likelihood, result.means[-1:], result.covariances[-1:]
-    return result, jnp.all(jnp.array([jnp.isfinite(end).all() for end in ends]))
+    return result, all_finite(ends)
 
 
 def filter_model(system: LinearSystem, noise: GaussianNoise) -> tuple[Model, State]:

@@ -14,6 +14,7 @@ from jaxctrl.base.checks import as_count
 from jaxctrl.base.errors import (
     DivergenceError,
     InputError,
+    all_finite,
     checked,
     is_traced,
     is_violated,
@@ -212,5 +213,4 @@ def _in_data_units(fit: Fit, blocks: Blocks, u_scale: Array, y_scale: Array) -> 
     u_scale, y_scale = u_scale[None], y_scale[:, None]
     matrices = model.A, model.B / u_scale, y_scale * model.C, y_scale * model.D / u_scale
     covariances = process, y_scale * measurement * y_scale.T, None, prior
-    parts = jax.tree.leaves((matrices, covariances))
-    return matrices, covariances, jnp.array([jnp.isfinite(part).all() for part in parts]).all()
+    return matrices, covariances, all_finite((matrices, covariances))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxctrl.base.kernels import LANES, on_cpu, rowwise
+from jaxctrl.base.kernels import LANES, on_cpu, put, rowwise
 from jaxctrl.base.numerics import ratio
 from jaxctrl.base.tracing import precise
 from jaxctrl.linalg.dense import Square, unpooled
@@ -55,11 +55,11 @@ def _by_rows(problem: tuple[Square, Rows]) -> Rows:
             )
 
         row = jax.lax.fori_loop(0, (k + LANES - 1) // LANES, subtract, _at(joined, k))
-        return _put(upper, row * jax.lax.rsqrt(_at(row, k)), k)
+        return put(upper, row * jax.lax.rsqrt(_at(row, k)), k)
 
     def substitute(i: Array, solved: Rows) -> Rows:
         row = _at(upper, k := n - 1 - i)
-        return _put(solved, (row[n : n + len(rows)] - solved @ row) / _at(row, k), k, 1)
+        return put(solved, (row[n : n + len(rows)] - solved @ row) / _at(row, k), k, 1)
 
     upper = jax.lax.fori_loop(0, n, eliminate, jnp.zeros_like(joined))
     solved = jnp.zeros((len(rows), joined.shape[1]), rows.dtype)
@@ -68,10 +68,6 @@ def _by_rows(problem: tuple[Square, Rows]) -> Rows:
 
 def _at(array: Array, k: Array, axis: int = 0) -> Array:
     return jax.lax.dynamic_index_in_dim(array, k, axis, keepdims=False, **_FORWARD)
-
-
-def _put(array: Array, part: Array, k: Array, axis: int = 0) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(array, part, k, axis, **_FORWARD)
 
 
 def reflect_into(upper: Float[Array, "r n"], rows: Rows) -> tuple[Float[Array, "r n"], Rows]:
@@ -83,7 +79,7 @@ def reflect_into(upper: Float[Array, "r n"], rows: Rows) -> tuple[Float[Array, "
         length = jnp.sqrt((pivot := _at(row, k)) ** 2 + column @ column)
         head = pivot + jnp.where(pivot < 0, -length, length)
         share = ratio(head * row + column @ rows, length * jnp.abs(head))
-        upper = _put(upper, row - head * share, k)
+        upper = put(upper, row - head * share, k)
         left = rows - column[:, None] * share[None]
         return upper, jnp.where(jnp.arange(len(row))[None] > k, left, 0)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxctrl.base.checks import as_count, as_positive, on_device, read_array, read_positive
+from jaxctrl.base.checks import as_count, on_device, read_array, read_positive
 from jaxctrl.base.errors import InputError, checked_finite, is_traced
 from jaxctrl.base.numerics import times
 from jaxctrl.base.schedules import at_step, covered_steps
@@ -53,7 +53,7 @@ class LinearSystem(LinearDynamics):
     _observes: Observes = eqx.field(static=True)
 
     def __init__(self, A: Any, B: Any = None, C: Any = None, D: Any = None, dt: Any = None):
-        self.A, self.B, self.C, self.D = _matrices(A, B, C, D)
+        self.A, self.B, self.C, self.D = _as_matrices(A, B, C, D)
         if D is not None and (is_traced(D) or np.any(D)):
             self._observes = "late output"
         else:
@@ -74,8 +74,8 @@ class LinearSystem(LinearDynamics):
         cls, A: Any, B: Any = None, C: Any = None, D: Any = None, *, dt: Any
     ) -> "LinearSystem":
         """Discretise `dx/dt = A x + B u` exactly, for an action held over each step of `dt`."""
-        A, B, _, _ = _matrices(A, B, C, D)
-        sampled = _discretise(A, B, as_positive(dt, "dt"))
+        A, B, _, _ = settled(_read_matrices)(A, B, C, D)
+        sampled = _discretise(A, B, settled(read_positive)(dt, "dt"))
         error = InputError("The plant overflows within one step of dt. Take a shorter one.")
         return cls(*checked_finite(sampled, error), C, D, dt)
 
@@ -123,7 +123,11 @@ def as_time_invariant(system: Any) -> LinearSystem:
 
 
 @settled
-def _matrices(A: Any, B: Any, C: Any, D: Any) -> tuple[Array, Array, Array, Array]:
+def _as_matrices(*given: Any) -> list[Array]:
+    return [on_device(matrix) for matrix in _read_matrices(*given)]
+
+
+def _read_matrices(A: Any, B: Any, C: Any, D: Any) -> list[Any]:
     def matrix(value: Any, name: str, *shape: int | str) -> Any:
         return read_array(value, name, shape, ("T", *shape))
 
@@ -136,8 +140,7 @@ def _matrices(A: Any, B: Any, C: Any, D: Any) -> tuple[Array, Array, Array, Arra
     shape = C.shape[-2], B.shape[-1]
     D = np.zeros(shape, A.dtype) if D is None else matrix(D, "D", *shape)
     dtype = np.result_type(A.dtype, B.dtype, C.dtype, D.dtype)
-    A, B, C, D = (on_device(M if M.dtype == dtype else M.astype(dtype)) for M in (A, B, C, D))
-    return A, B, C, D
+    return [M if M.dtype == dtype else M.astype(dtype) for M in (A, B, C, D)]
 
 
 @settled

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from jaxctrl.base.checks import as_array, read_symmetric, with_shape
+from jaxctrl.base.checks import as_array, on_device, read_symmetric, with_shape
 from jaxctrl.base.errors import InputError, checked
 from jaxctrl.base.numerics import symmetric, times
 from jaxctrl.base.schedules import at_step, covered_steps
@@ -124,7 +124,7 @@ def as_noise(noise: Any) -> GaussianNoise:
 def _as_covariance(value: Any, name: str, *shapes: Any) -> Array | None:
     if value is None:
         return None
-    covariance = jnp.asarray(read_symmetric(value, name, *shapes))
+    covariance = on_device(read_symmetric(value, name, *shapes))
     error = InputError(f"{name} is a covariance, so it must be positive semidefinite.")
     return checked(covariance, _is_semidefinite(covariance), error)
 

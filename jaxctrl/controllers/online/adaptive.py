@@ -3,12 +3,11 @@
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxctrl.base.checks import as_array, as_count, as_key, as_positive
-from jaxctrl.base.kernels import hot_loop
+from jaxctrl.base.kernels import hot_loop, put
 from jaxctrl.base.numerics import times
 from jaxctrl.base.tracing import choose, precise, when
 from jaxctrl.controllers.linear import StateFeedback
@@ -114,7 +113,7 @@ class AdaptiveGPC(StateFeedback):
         assert feedback.next_observation is not None  # the state is never late
         added, moved = feedback.action + times(self.K, x), feedback.next_observation - x
         entry = jnp.concatenate([x, added, moved, self._signs(state.age)])
-        record = jax.lax.dynamic_update_index_in_dim(state.record, entry, row, 0)
+        record = put(state.record, entry, row)
 
         def identify() -> tuple[Array, InstrumentedFit, GPC]:
             fit = state.fit.extended(record[:, :-m], record[:, -m:])

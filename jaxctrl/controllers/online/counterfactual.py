@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxctrl.base.errors import is_traced
+from jaxctrl.base.kernels import put
 from jaxctrl.base.numerics import times
 from jaxctrl.base.schedules import at_step, covered_steps, shortest
 from jaxctrl.base.tracing import compiled, settled
@@ -140,7 +141,7 @@ class Truncated(Counterfactual):
     def opened(self, past: Past, features: Features) -> Past:
         # XLA updates a buffer in place only if the step's reads all follow the write.
         assert past.row is not None
-        trace = jax.lax.dynamic_update_index_in_dim(past.trace, features, past.row, 0)
+        trace = put(past.trace, features, past.row)
         return past._replace(features=features, trace=trace)
 
     def advance(self, past: Past, w: State) -> Past:

@@ -7,11 +7,10 @@ controller's own doing.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxctrl.base.kernels import rowwise
+from jaxctrl.base.kernels import put, rowwise
 from jaxctrl.base.tracing import when
 from jaxctrl.core.cost import Scalar
 from jaxctrl.linalg.looped import reflect_into
@@ -37,7 +36,7 @@ class Exogenous(NamedTuple):
     ) -> "Exogenous":
         """Take in the state, the action and the disturbance of the step after `steps` others."""
         k, due = len(self.factor), steps % _BLOCK == _BLOCK - 1
-        rows = jax.lax.dynamic_update_index_in_dim(self.rows, row, steps % _BLOCK, 0)
+        rows = put(self.rows, row, steps % _BLOCK)
         rate = _BLOCK / (_MEMORY + k)
 
         def absorb() -> tuple[Array, Scalar]:

@@ -13,7 +13,6 @@ Stiffness, blend and trust come from secants of the cost, so none needs a second
 unit. docs/gpc.md gives the reasons.
 """
 
-import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -21,6 +20,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxctrl.base.kernels import put
 from jaxctrl.base.numerics import ratio, times
 from jaxctrl.base.tracing import compiled, revised, settled
 from jaxctrl.controllers.online.curvature import Curvature, loop_curvature
@@ -151,10 +151,10 @@ def _written(
     features = passed = loss.past.features
     if curvature.gain_error is not None:
         passed = features + loss.counterfactual.echo(loss.past, curvature.gain_error)
-    write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=row, axis=0)
     block, terms = state.block, (jnp.outer(state.policy @ passed, passed), *gradients)
-    filtered = None if block.filtered is None else write(block.filtered, passed)
-    return Block(write(block.features, features), filtered, tuple(map(jnp.add, block.sums, terms)))
+    filtered = None if block.filtered is None else put(block.filtered, passed, row)
+    sums = tuple(map(jnp.add, block.sums, terms))
+    return Block(put(block.features, features, row), filtered, sums)
 
 
 @settled

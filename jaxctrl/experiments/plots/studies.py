@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxctrl.base.errors import InputError
+from jaxctrl.base.errors import InputError, all_finite
 from jaxctrl.experiments.comparison import Comparison
 from jaxctrl.experiments.intervals import mean_and_margin
 from jaxctrl.experiments.plots.canvas import add_legend, axes_or_new, by_name, read, text
@@ -49,7 +49,7 @@ def regret(
         label = text(name if is_whole else f"{name} (failed)".strip())
         colour = ax.plot(steps, mean, label=label)[0].get_color()
         ax.fill_between(steps, mean - margin, mean + margin, color=colour, alpha=0.25, lw=0)
-    if whole and not all(np.isfinite(values).all() for values in samples.values()):
+    if whole and not all_finite(list(samples.values())):
         low, high = np.nanmin(whole), np.nanmax(whole)
         room = 0.05 * (high - low) or 1
         ax.set_ylim(low - room, high + room)
