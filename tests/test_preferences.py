@@ -255,6 +255,20 @@ def test_gradients_match_differences_and_are_nan_in_the_weights(x64):
     assert np.isnan(in_weights).all()
 
 
+def test_a_long_simulation_has_second_derivatives(x64):
+    steps, user = 1100, partial(prefs.BiasedAssimilation, CATALOGUE)  # enough to be segmented
+
+    def paid(eta):
+        run = prefs.simulate(user(eta), prefs.Fixed(ITEMS[0]), USERS[:3], steps=steps, record=())
+        return run.total_cost.sum()
+
+    def reference(eta):
+        return sum((1 - ratings_of(x, ITEMS[[0] * steps], eta)).sum() for x in USERS[:3])
+
+    low, middle, high = (reference(1e-3 + h) for h in (-1e-6, 0, 1e-6))
+    assert_allclose(jax.jit(jax.hessian(paid))(1e-3), (low - 2 * middle + high) / 1e-12, rtol=1e-4)
+
+
 def test_a_bad_element_of_a_batch_fails_alone():
     x0, catalogue = np.tile(X0, (5, 1)), np.tile(CATALOGUE, (5, 1, 1))
     eta, weights = np.full(5, 0.1), np.full((5, 30), 1 / 30)
