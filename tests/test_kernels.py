@@ -12,9 +12,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
+from jaxctrl.base.batching import in_turn_if_alone, revised
 from jaxctrl.base.kernels import hot_loop, on_this_thread
 from jaxctrl.base.lanes import lanewise
-from jaxctrl.base.tracing import in_turn_if_alone, revised
 from jaxctrl.linalg.looped import gram, reflect_into, solve_definite
 from tests.reference import integrator, noise
 
@@ -119,16 +119,28 @@ def test_a_wide_batch_of_small_loops_equals_its_members(kind):
             assert_allclose(batch[seed, start], alone, rtol=1e-4, atol=1e-4)
 
 
-def test_the_runs_of_a_named_batch_can_read_each_other():
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [
+        (jax.lax.pmean, 10),
+        (partial(jax.lax.pshuffle, perm=[20, *range(20)]), np.r_[19, 20, :19]),
+    ],
+)
+def test_the_runs_of_a_named_batch_can_read_each_other(read, expected):
     class Flock(jc.Controller):
         def act(self, state, observation, t):
-            return jax.lax.pmean(observation, "flock") - observation, None
+            return read(observation, "flock") - observation, None
 
     def end(x0):
         parts = jc.LinearSystem(1, 1), Flock(), jc.QuadraticCost(1, 1)
         return jc.rollout(*parts, np.zeros(2), x0=x0).final.x
 
-    assert_allclose(jax.vmap(end, axis_name="flock")(jnp.arange(21.0)), 10, rtol=1e-6)
+    assert_allclose(jax.vmap(end, axis_name="flock")(jnp.arange(21.0))[:, 0], expected, rtol=1e-6)
+
+
+def test_bytes_are_split_and_joined_in_lanes():
+    rows = jnp.asarray(noise(5, 2))
+    assert_allclose(lanewise(lambda x: x.view(jnp.uint8).view(x.dtype), rows), rows)
 
 
 def test_a_batch_of_any_size_can_be_exported():

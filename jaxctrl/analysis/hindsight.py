@@ -9,10 +9,11 @@ from jaxtyping import Array, Bool, Float
 
 from jaxctrl.analysis.minimise import Minimum, as_implicit, minimise
 from jaxctrl.analysis.superposition import Path, Record
+from jaxctrl.base.batching import when
 from jaxctrl.base.checks import as_array, as_count, as_series, check_covers
 from jaxctrl.base.errors import DivergenceError, InputError, checked, nan_unless
 from jaxctrl.base.numerics import inverse_root
-from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, settled, when
+from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, settled
 from jaxctrl.controllers.disturbance_action import DisturbanceActionController
 from jaxctrl.controllers.linear import LinearController
 from jaxctrl.controllers.lqg import LQGController

@@ -12,9 +12,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxctrl.analysis.relative_adam import relative_adam
 from jaxctrl.analysis.scenarios import Scenarios
+from jaxctrl.base.batching import when
 from jaxctrl.base.checks import as_array, as_count, is_listed_array
 from jaxctrl.base.errors import DivergenceError, InputError, checked, explained
-from jaxctrl.base.tracing import as_pytree_function, choose, compiled, when
+from jaxctrl.base.tracing import as_pytree_function, choose, compiled
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar
 from jaxctrl.core.system import System

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxctrl.base.batching import when
 from jaxctrl.base.checks import as_array, as_count, as_key, as_positive
 from jaxctrl.base.errors import DivergenceError, InputError, checked
 from jaxctrl.base.kernels import rowwise
 from jaxctrl.base.numerics import inverse_root, ratio
-from jaxctrl.base.tracing import cast, choose, compiled, constant, float_dtype, when
+from jaxctrl.base.tracing import cast, choose, compiled, constant, float_dtype
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import Scalar
 from jaxctrl.core.loop import check_fit

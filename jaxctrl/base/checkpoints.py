@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jaxctrl.base.kernels import apart
-from jaxctrl.base.tracing import precise
+from jaxctrl.base.shortcuts import shortcut
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -29,21 +29,15 @@ def checkpointed_scan(body: Body, start: PyTree, rows: PyTree, steps: int) -> tu
     shapes = jax.eval_shape(body, start, row)[0]
     start = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), start, shapes)
     # A derivative rule sees only arguments, and the body may have captured what is differentiated.
-    return _scan(eqx.filter_closure_convert(body, start, row), start, rows, steps=steps)
+    body = eqx.filter_closure_convert(body, start, row)
+    return shortcut(_whole, _in_segments)(body, start, rows, steps)
 
 
-@eqx.filter_custom_jvp
-def _scan(body: Body, start: PyTree, rows: PyTree, *, steps: int) -> tuple[Any, Any]:
+def _whole(body: Body, start: PyTree, rows: PyTree, steps: int) -> tuple[Any, Any]:
     return jax.lax.scan(lambda carry, row: body(carry, row), start, rows, length=steps)
 
 
-@_scan.def_jvp
-@precise
-def _(primals: tuple, tangents: tuple, *, steps: int) -> tuple[Any, Any]:
-    return eqx.filter_jvp(_in_segments, primals, tangents, steps=steps)
-
-
-def _in_segments(body: Body, start: PyTree, rows: PyTree, *, steps: int) -> tuple[Any, Any]:
+def _in_segments(body: Body, start: PyTree, rows: PyTree, steps: int) -> tuple[Any, Any]:
     length = _segment_length(steps)
     count, rest = divmod(steps, length)
 

@@ -19,7 +19,7 @@ from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, ArrayLike
 
-from jaxctrl.base.tracing import differentiable
+from jaxctrl.base.shortcuts import differentiable, is_self_contained
 
 Result = TypeVar("Result")
 
@@ -51,9 +51,10 @@ def hot_loop(loop: Callable[[], Result], batching: Callable | None = None) -> Re
         outputs = call([_edge.bind(x, is_exit=False) for x in inputs])
         return [_edge.bind(x, is_exit=True) for x in outputs]
 
-    # A loop that prints, or that reads across a named batch, needs the plain `vmap`.
-    run = differentiable(batching, kernel) if batching and not traced.effects else kernel
-    outputs = run(list(traced.consts))
+    if batching and is_self_contained(traced.jaxpr):  # any other loop needs the plain `vmap`
+        outputs = differentiable(batching, kernel)(list(traced.consts))
+    else:
+        outputs = kernel(list(traced.consts))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 

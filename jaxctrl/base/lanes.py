@@ -16,9 +16,10 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import Literal
 from jaxtyping import Array
 
+from jaxctrl.base.batching import batched_by
 from jaxctrl.base.kernels import LANES, hot_loop, on_cpu
 from jaxctrl.base.numerics import add_up
-from jaxctrl.base.tracing import batched_by, differentiable, shortcut
+from jaxctrl.base.shortcuts import is_self_contained, shortcut
 
 Result = TypeVar("Result")
 
@@ -57,7 +58,7 @@ def lanewise(function: Callable[[Any], Result], rows: Any) -> Result:
     """`vmap(function)(rows)`."""
     first, leaves = jax.tree.map(lambda x: x[0], rows), jax.tree.leaves(rows)
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(first)
-    if traced.effects:  # such as writing to a reference, which `vmap` must see whole
+    if not is_self_contained(traced.jaxpr):  # then `vmap` must see it whole
         return jax.vmap(function)(rows)
     outputs = _replay(traced, len(leaves[0]), *(jnp.moveaxis(x, 0, -1) for x in leaves), whole=True)
     return jax.tree.unflatten(jax.tree.structure(shapes), [jnp.moveaxis(x, -1, 0) for x in outputs])
@@ -92,10 +93,9 @@ def _apply(operation: Any, args: list[Any], size: int) -> list[Any]:
         return alone(*args)
     if primitive.name == "jit":
         return _replay(params["jaxpr"], size, *args)
-    if primitive.name == "custom_jvp_call":
+    if primitive.name in ("custom_jvp_call", "shortcut"):
         quick = partial(_replay, params["call_jaxpr"], size, whole=True)
-        plain = jax.vmap(alone, tuple(axes), -1)
-        return differentiable(_batch_first, shortcut(quick, plain))(*args)
+        return shortcut(quick, jax.vmap(alone, tuple(axes), -1))(*args)
     if primitive.name == "scan":
         return _scan(operation, args, size)
     lanes = (_spread(x, shape, size) for x, shape in zip(args, shapes, strict=True))
@@ -105,6 +105,8 @@ def _apply(operation: Any, args: list[Any], size: int) -> list[Any]:
         return alone(*(_spread(x, shapes[0], size) for x in args[:count]), *args[count:])
     if primitive.name == "concatenate":
         return alone(*lanes)
+    if primitive.name == "bitcast_convert_type":  # which may join or split the last axis
+        return jax.vmap(alone, out_axes=-1)(jnp.moveaxis(args[0], -1, 0))
     if primitive.name == "dot_general" and _is_small_product(operation):
         return [_product(*lanes, summed=params["dimension_numbers"][0])]
     return _by_vmap(alone, axes, args)
@@ -173,12 +175,3 @@ def _spread(value: Any, shape: tuple[int, ...], size: int) -> Array:
     if jnp.ndim(value) > len(shape):
         return value
     return jax.lax.broadcast_in_dim(value, (*shape, size), range(len(shape)))
-
-
-def _batch_first(function: Callable[..., Result]) -> Callable[..., Result]:
-    """A further `vmap` must batch the results as it does their derivatives: all, on axis zero."""
-
-    def rule(member: Callable[..., Result], size: int, shared: Any, rows: Any) -> Result:
-        return _batch_first(jax.vmap(member, (None, 0)))(shared, rows)
-
-    return batched_by(rule, function)

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxctrl.base.batching import when
 from jaxctrl.base.checks import as_array, as_key, as_positive
 from jaxctrl.base.errors import InputError
 from jaxctrl.base.numerics import inverse_root, times
-from jaxctrl.base.tracing import choose, when
+from jaxctrl.base.tracing import choose
 from jaxctrl.controllers.linear import StateFeedback
 from jaxctrl.controllers.lqr import as_quadratic
 from jaxctrl.controllers.quadratic import check_design, optimal_model, steady_tracking

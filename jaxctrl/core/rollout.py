@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
+from jaxctrl.base.batching import in_turn_if_alone
 from jaxctrl.base.checkpoints import checkpointed_scan
 from jaxctrl.base.checks import as_array, as_count, as_key, as_series, check_covers, layout
 from jaxctrl.base.errors import DivergenceError, InputError, is_traced, nan_unless
 from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.lanes import SMALL_ARRAY, in_lanes
 from jaxctrl.base.numerics import RunningSum
-from jaxctrl.base.tracing import cast, compiled, float_dtype, in_turn_if_alone
+from jaxctrl.base.tracing import cast, compiled, float_dtype
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.cost import AdversarialCost, Cost, Scalar, as_any_cost
 from jaxctrl.core.disturbance import Disturbance, Signal

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxctrl.base.batching import in_any_run
 from jaxctrl.base.numerics import times
-from jaxctrl.base.tracing import in_any_run
 from jaxctrl.core.system import Action, Observation, State
 from jaxctrl.estimation.step import Correction, Spread, condition, linearised, propagate
 from jaxctrl.linalg.covariance import covariance_root

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxctrl.base.batching import in_any_run, in_turn_if_alone, only_if
 from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.schedules import scan_schedule
-from jaxctrl.base.tracing import in_any_run, in_turn_if_alone, only_if, precise
+from jaxctrl.base.tracing import precise
 from jaxctrl.estimation.step import (
     Correction,
     Spread,

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxctrl.base.batching import in_any_run
 from jaxctrl.base.checks import as_series, check_covers
 from jaxctrl.base.errors import DivergenceError, InputError, all_finite, is_traced, is_violated
 from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import times
 from jaxctrl.base.schedules import scan_schedule
-from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, settled
+from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.core.system import State
 from jaxctrl.estimation.covariances import Covariances, Model, Report, covariances
 from jaxctrl.estimation.step import log_density

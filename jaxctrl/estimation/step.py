@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxctrl.base.numerics import inverse_root, symmetric, times
-from jaxctrl.base.tracing import precise, shortcut
+from jaxctrl.base.shortcuts import shortcut
+from jaxctrl.base.tracing import precise
 from jaxctrl.linalg.covariance import covariance_root, narrowed
 from jaxctrl.linalg.dense import Square, cholesky, cholesky_turn, diagonal, product
 

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxctrl.analysis.regret import regret, sensor_errors
+from jaxctrl.base.batching import when
 from jaxctrl.base.errors import nan_unless
-from jaxctrl.base.tracing import Packed, compiled, when
+from jaxctrl.base.tracing import Packed, compiled
 from jaxctrl.core.controller import Controller
 from jaxctrl.core.disturbance import Disturbance, Signal
 from jaxctrl.core.rollout import Run, rollout

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxctrl.base.batching import in_any_run
 from jaxctrl.base.checks import as_count
 from jaxctrl.base.errors import (
     DivergenceError,
@@ -20,7 +21,7 @@ from jaxctrl.base.errors import (
     is_violated,
 )
 from jaxctrl.base.numerics import symmetric
-from jaxctrl.base.tracing import in_any_run, precise, settled
+from jaxctrl.base.tracing import precise, settled
 from jaxctrl.identification import search, subspace
 from jaxctrl.identification.diagnostics import grows, quarters
 from jaxctrl.identification.layout import Blocks, Layout, Units

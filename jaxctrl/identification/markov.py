@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxctrl.base.batching import in_turn_on_cpu
 from jaxctrl.base.checks import as_count
 from jaxctrl.base.errors import InputError, StabilityError, checked, is_traced, nan_unless
 from jaxctrl.base.numerics import peak
-from jaxctrl.base.tracing import compiled, differentiable, in_turn_on_cpu, settled
+from jaxctrl.base.shortcuts import differentiable
+from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.identification.diagnostics import grows, quarters
 from jaxctrl.identification.records import Signal, read_pair, working_dtype
 from jaxctrl.linalg.least_squares import Block, least_norm, least_singular_value, regress, window
@@ -137,7 +139,7 @@ def lagged_regression(
 ) -> tuple[_Parameters, Verdict]:
     """`_regression`, with a batch taken in turn: one record's rows stay in a CPU's cache."""
     fit = partial(_regression, history=history, factors=factors, underdetermined=underdetermined)
-    return differentiable(in_turn_on_cpu, lambda *data: fit(*data))(*record)
+    return differentiable(in_turn_on_cpu, fit)(*record)
 
 
 def _regression(

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxctrl.base.tracing import differentiable, in_turn_on_cpu, precise
+from jaxctrl.base.batching import in_turn_on_cpu
+from jaxctrl.base.shortcuts import differentiable
+from jaxctrl.base.tracing import precise
 
 Square = Float[Array, "n n"]
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxctrl.base.batching import in_any_run
 from jaxctrl.base.numerics import RunningSum, inverse_root, ratio
-from jaxctrl.base.tracing import in_any_run
 from jaxctrl.linalg.accuracy import Error
 from jaxctrl.linalg.balance import balanced
 from jaxctrl.linalg.dense import Square, diagonal, product

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxctrl.base.batching import when
 from jaxctrl.base.errors import nan_unless
-from jaxctrl.base.tracing import shortcut, when
+from jaxctrl.base.shortcuts import shortcut
 from jaxctrl.linalg.dense import Square, diagonal, product
 
 # Twenty terms of the series reach float64's rounding for a norm of up to 1.4.

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxctrl.base.batching import in_any_run
 from jaxctrl.base.numerics import RunningSum, inverse_root
-from jaxctrl.base.tracing import in_any_run
 from jaxctrl.linalg.dense import Square, cholesky, diagonal, singular_values
 
 _BLOCK_ENTRIES = 2**17

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxctrl.base.batching import in_any_run
 from jaxctrl.base.checks import as_count, read_array
 from jaxctrl.base.errors import nan_unless
-from jaxctrl.base.tracing import cast, float_dtype, in_any_run, precise, settled
+from jaxctrl.base.tracing import cast, float_dtype, precise, settled
 from jaxctrl.linalg.accuracy import Error, accurate, rounding_forcing, share_of
 from jaxctrl.linalg.balance import balanced_units
 from jaxctrl.linalg.dense import Square, diagonal, product

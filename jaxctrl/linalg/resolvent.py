@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Complex, Float
 
-from jaxctrl.base.tracing import precise, when
+from jaxctrl.base.batching import when
+from jaxctrl.base.tracing import precise
 from jaxctrl.linalg.dense import Square, inverse, product, substitute, unpooled
 
 Inputs = Float[Array, "n m"]

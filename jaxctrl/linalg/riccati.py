@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxctrl.base.batching import in_any_run
 from jaxctrl.base.checks import as_count, read_array, read_symmetric
 from jaxctrl.base.errors import nan_unless
 from jaxctrl.base.numerics import ratio, symmetric
-from jaxctrl.base.tracing import cast, compiled, float_dtype, in_any_run, precise, settled
+from jaxctrl.base.tracing import cast, compiled, float_dtype, precise, settled
 from jaxctrl.linalg.accuracy import TOLERANCE, Error, accurate, rounding_forcing, share_of
 from jaxctrl.linalg.balance import balanced_units
 from jaxctrl.linalg.dense import (

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
+from jaxctrl.base.batching import only_if
 from jaxctrl.base.kernels import on_cpu
-from jaxctrl.base.tracing import only_if
 from jaxctrl.core.disturbance import Signal
 from jaxctrl.core.system import Time
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from jaxctrl.base.batching import when
 from jaxctrl.base.checks import read_array
 from jaxctrl.base.errors import InputError, is_violated, nan_unless
 from jaxctrl.base.numerics import inverse_root
-from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, precise, when
+from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, precise
 from jaxctrl.core.system import Action, Observation, State, System, as_system
 from jaxctrl.linalg.box import pushed_out
 from jaxctrl.linalg.dense import pseudo_inverse

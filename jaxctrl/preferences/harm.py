@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxctrl.base.batching import when
 from jaxctrl.base.checks import as_array, as_count, as_positive, read_array
 from jaxctrl.base.errors import InputError, checked, is_traced
-from jaxctrl.base.tracing import cast, compiled, float_dtype, settled, when
+from jaxctrl.base.tracing import cast, compiled, float_dtype, settled
 from jaxctrl.core.cost import Scalar
 from jaxctrl.preferences.sampling import as_distribution
 

@@ -6,10 +6,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxctrl.base.batching import when
 from jaxctrl.base.checks import as_array, as_count, as_key, as_positive
 from jaxctrl.base.kernels import hot_loop, put
 from jaxctrl.base.numerics import times
-from jaxctrl.base.tracing import choose, precise, when
+from jaxctrl.base.tracing import choose, precise
 from jaxctrl.controllers.linear import StateFeedback
 from jaxctrl.controllers.online.controller import OnlineState, Optimizer
 from jaxctrl.controllers.online.counterfactual import exact

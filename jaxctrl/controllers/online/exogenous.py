@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxctrl.base.batching import when
 from jaxctrl.base.kernels import put, rowwise
-from jaxctrl.base.tracing import when
 from jaxctrl.core.cost import Scalar
 from jaxctrl.linalg.looped import reflect_into
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxctrl.base.batching import when
 from jaxctrl.base.kernels import rowwise
 from jaxctrl.base.numerics import RunningSum, inverse_root, ratio
-from jaxctrl.base.tracing import when
 from jaxctrl.controllers.online.features import Features, Policy
 from jaxctrl.controllers.online.secants import Secants
 from jaxctrl.linalg.dense import diagonal

@@ -20,9 +20,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxctrl.base.batching import revised
 from jaxctrl.base.kernels import put
 from jaxctrl.base.numerics import ratio, times
-from jaxctrl.base.tracing import compiled, revised, settled
+from jaxctrl.base.tracing import compiled, settled
 from jaxctrl.controllers.online.curvature import Curvature, loop_curvature
 from jaxctrl.controllers.online.design import Design
 from jaxctrl.controllers.online.features import History, Policy

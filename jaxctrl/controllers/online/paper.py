@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxctrl.base.batching import when
 from jaxctrl.base.checks import as_count, as_positive
 from jaxctrl.base.errors import InputError, checked, is_traced
-from jaxctrl.base.tracing import settled, when
+from jaxctrl.base.tracing import settled
 from jaxctrl.controllers.online.descent import ProjectedDescent
 from jaxctrl.controllers.online.design import design_loop
 from jaxctrl.controllers.online.features import History, Policy

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxctrl.base.batching import in_turn_on_cpu, when
 from jaxctrl.base.numerics import inverse_root, times
-from jaxctrl.base.tracing import Packed, choose, in_turn_on_cpu, when
+from jaxctrl.base.tracing import Packed, choose
 from jaxctrl.controllers.quadratic import is_definite
 from jaxctrl.controllers.trajectory.problem import (
     Expansion,
