@@ -85,6 +85,7 @@ def _transpose(pulls: Sequence, *args: Any, call_jaxpr: Any, plain: Callable) ->
 _shortcut = Primitive("shortcut")
 _shortcut.multiple_results = True
 _shortcut.def_impl(_run)
+_shortcut.to_lojax = _run
 _shortcut.def_abstract_eval(lambda *_, call_jaxpr, plain: call_jaxpr.out_avals)
 mlir.register_lowering(_shortcut, mlir.lower_fun(_run))
 batching.primitive_batchers[_shortcut] = _batch
