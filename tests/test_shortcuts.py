@@ -5,9 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
+from jaxctrl.analysis.minimise import as_implicit
 from jaxctrl.base import checkpoints
 from jaxctrl.base.batching import revised
 from tests.reference import noise
@@ -48,6 +50,45 @@ def test_a_revision_with_a_branch_has_a_gradient_around_a_batch():
 
     slopes = jax.grad(lambda x: jax.vmap(maybe_revised)(x).sum())(jnp.array([[-2], [-0.5], [3]]))
     assert_allclose(slopes[:, 0], [1, 1.9, 1.5], rtol=1e-6)
+
+
+class BranchingEnd(jc.Cost):
+    weight: jax.Array
+
+    def __call__(self, x, u, t):
+        return x @ x + u @ u
+
+    def at_end(self, x, t):
+        return jax.lax.cond(x[0] > 0, lambda: self.weight * x @ x, lambda: x @ x)
+
+
+def planned(s):
+    return jc.ilqr(jc.LinearSystem(0.5, 1), BranchingEnd(s**2), s[None], steps=1).actions[0, 0]
+
+
+def held(s):
+    plant = jc.NonlinearSystem(branching, 1, 1)
+    return jc.around(plant, lambda *_: jc.LinearController(0), squares, x=s[None]).action[0]
+
+
+def least(s):
+    point = as_implicit(lambda x: BranchingEnd(s**2).at_end(x - s, 0) + x @ x, jnp.ones(1) / 2)
+    return point[0]
+
+
+@pytest.mark.parametrize("solution", [planned, held, least])
+def test_a_solution_with_a_branch_has_one_gradient_in_or_around_a_batch(solution):
+    sizes = jnp.array([-2.0, 0.2, 3])
+    around = jax.jit(jax.grad(lambda sizes: jax.vmap(solution)(sizes).sum()))
+    assert_allclose(around(sizes), jax.jit(jax.vmap(jax.grad(solution)))(sizes), rtol=1e-4)
+
+
+def test_a_rollout_passes_through_checkify_and_leaks_no_tracer():
+    def total(w):
+        return jc.rollout(jc.LinearSystem(1, 1), jc.LinearController(1), squares, w).total_cost
+
+    with jax.checking_leaks():
+        assert checkify.checkify(total)(jnp.ones(3))[1] == 2
 
 
 def test_a_linear_run_can_be_transposed():

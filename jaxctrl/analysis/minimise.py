@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxctrl.base.numerics import ratio
+from jaxctrl.base.shortcuts import change_in
 from jaxctrl.base.tracing import choose, precise
 from jaxctrl.core.cost import Scalar
 
@@ -173,6 +174,6 @@ def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         tolerance = float(jnp.finfo(push.dtype).eps) ** 0.6
         return jax.scipy.sparse.linalg.cg(hessian, push, tol=tolerance)[0]
 
-    _, push = eqx.filter_jvp(lambda f: jax.grad(f)(point), (objective,), tangents[:1])
+    push = change_in(lambda f, x: jax.grad(f)(x), (objective, point), tangents[:1])
     hessian = jax.linearize(jax.grad(objective), point)[1]
     return point, jax.lax.custom_linear_solve(hessian, -push, solve, symmetric=True)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.core import eval_jaxpr
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir
@@ -45,16 +45,18 @@ def hot_loop(loop: Callable[[], Result], batching: Callable | None = None) -> Re
     `batching`, such as `in_turn_if_alone`, wraps a function to change how a `vmap` runs it.
     """
     traced, shapes = jax.make_jaxpr(loop, return_shape=True)()
-    call = jax.jit(lambda inputs: eval_jaxpr(traced.jaxpr, inputs))
+    inputs = list(traced.consts)
+    # Traced again, so that what is kept for derivatives holds no tracer.
+    call = jaxpr_as_fun(jax.make_jaxpr(jax.jit(lambda x: eval_jaxpr(traced.jaxpr, x)))(inputs))
 
     def kernel(inputs: list[Any]) -> list[Any]:
-        outputs = call([_edge.bind(x, is_exit=False) for x in inputs])
+        outputs = call(*(_edge.bind(x, is_exit=False) for x in inputs))
         return [_edge.bind(x, is_exit=True) for x in outputs]
 
     if batching and is_self_contained(traced.jaxpr):  # any other loop needs the plain `vmap`
-        outputs = differentiable(batching, kernel)(list(traced.consts))
+        outputs = differentiable(batching, kernel)(inputs)
     else:
-        outputs = kernel(list(traced.consts))
+        outputs = kernel(inputs)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 

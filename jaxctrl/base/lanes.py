@@ -24,6 +24,7 @@ from jaxctrl.base.shortcuts import is_self_contained, shortcut
 Result = TypeVar("Result")
 
 _ELEMENTWISE = "add sub mul div max min select_n eq lt le gt ge and or xor add_any"
+_QUICK_FORMS = {"custom_jvp_call": "call_jaxpr", "shortcut": "quick"}
 _LEAST_BATCH, _BLOCK = 16, 64  # members; a block stays in the cache
 SMALL_ARRAY = 64  # a larger one fills vectors by itself
 _FEW_TERMS = 8  # a longer sum is left to a reduction
@@ -93,8 +94,8 @@ def _apply(operation: Any, args: list[Any], size: int) -> list[Any]:
         return alone(*args)
     if primitive.name == "jit":
         return _replay(params["jaxpr"], size, *args)
-    if primitive.name in ("custom_jvp_call", "shortcut"):
-        quick = partial(_replay, params["call_jaxpr"], size, whole=True)
+    if primitive.name in _QUICK_FORMS:
+        quick = partial(_replay, params[_QUICK_FORMS[primitive.name]], size, whole=True)
         return shortcut(quick, jax.vmap(alone, tuple(axes), -1))(*args)
     if primitive.name == "scan":
         return _scan(operation, args, size)

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
+from jaxctrl.base.shortcuts import change_in
 from jaxctrl.base.tracing import constant, precise
 from jaxctrl.linalg.dense import solve
 
@@ -28,6 +29,6 @@ def _root(function: Callable[[Array], Array], found: Array) -> Array:
 @precise
 def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     function, root = primals[0], _root(*primals)
-    _, push = eqx.filter_jvp(lambda function: function(root), (function,), tangents[:1])
+    push = change_in(lambda function, x: function(x), (function, root), tangents[:1])
     slopes = jax.jacfwd(function)(root).reshape(root.size, root.size)
     return root, -solve(slopes, push.reshape(-1, 1)).reshape(root.shape)

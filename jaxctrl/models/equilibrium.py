@@ -12,6 +12,7 @@ from jaxctrl.base.batching import when
 from jaxctrl.base.checks import read_array
 from jaxctrl.base.errors import InputError, is_violated, nan_unless
 from jaxctrl.base.numerics import inverse_root
+from jaxctrl.base.shortcuts import change_in
 from jaxctrl.base.tracing import cast, compiled, constant, float_dtype, precise
 from jaxctrl.core.system import Action, Observation, State, System, as_system
 from jaxctrl.linalg.box import pushed_out
@@ -79,7 +80,7 @@ def _reached(system: System, x: State, start: Action, end: Action) -> Action:
 @_reached.def_jvp
 @precise
 def _(primals: tuple, tangents: tuple) -> tuple[Action, Action]:
-    return _reached(*primals), eqx.filter_jvp(_newton, primals[:3], tangents[:3])[1]
+    return _reached(*primals), change_in(_newton, primals[:3], tangents[:3])
 
 
 def _newton(system: System, x: State, start: Action) -> Action:

@@ -4,6 +4,7 @@ The Lagrangian's gradient in the states, the free actions and the costates is ze
 that of a linear-quadratic problem, so one sweep inverts it, however unstable the plant.
 """
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -14,6 +15,7 @@ from jaxtyping import Array
 
 from jaxctrl.base.kernels import hot_loop
 from jaxctrl.base.numerics import times
+from jaxctrl.base.shortcuts import change_in
 from jaxctrl.base.tracing import constant, precise
 from jaxctrl.controllers.trajectory.problem import Actions, Expansion, Problem, States, Trajectory
 from jaxctrl.controllers.trajectory.sweep import sweep
@@ -41,7 +43,7 @@ def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     def gains(problem: Problem, optimum: Trajectory) -> Array:
         return sweep(_exact(problem, optimum), optimum.actions, held=optimum.held).gains
 
-    return optimal_gains(*primals), eqx.filter_jvp(gains, primals, tangents)[1]
+    return optimal_gains(*primals), change_in(gains, primals, tangents)
 
 
 @eqx.filter_custom_jvp
@@ -56,14 +58,14 @@ def _(primals: tuple, tangents: tuple) -> tuple[Point, Point]:
     # As one vector, since JAX cannot transpose a solve if a part of its right side is constant.
     flat, unflatten = ravel_pytree(point)
 
-    def gradient(flat: Array, problem: Problem = problem) -> Array:
+    def gradient(problem: Problem, found: Trajectory, flat: Array) -> Array:
         return jax.grad(lambda flat: _lagrangian(unflatten(flat), problem, found))(flat)
 
     def solve(_: Any, push: Array) -> Array:
         return ravel_pytree(_newton_step(model, found.held, unflatten(push)))[0]
 
-    _, push = eqx.filter_jvp(lambda problem: gradient(flat, problem), (problem,), tangents[:1])
-    model, hessian = _exact(*constant(primals)), jax.linearize(gradient, flat)[1]
+    push = change_in(gradient, (problem, found, flat), tangents[:1])
+    model, hessian = _exact(*constant(primals)), jax.linearize(partial(gradient, *primals), flat)[1]
     return point, unflatten(jax.lax.custom_linear_solve(hessian, -push, solve, symmetric=True))
 
 
